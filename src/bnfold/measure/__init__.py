@@ -1,0 +1,1 @@
+"""Running models to compare them: generated inputs, verification and timing."""
