@@ -12,7 +12,7 @@ from bnfold.errors import InputError
 _PACKAGES = {
     "keras": ("keras", "tf_keras"),  # First: on the torch back end, a Keras model is a torch module too.
     "torch": ("torch",),
-    "onnx": ("onnx", "onnx_ml_pb2"),
+    "onnx": ("onnx",),
     "tensorflow": ("tensorflow",),
 }
 
