@@ -1,0 +1,1 @@
+"""The mathematics of batch-norm statistics, in NumPy: moments, averaging schedules, recalibration and health."""
