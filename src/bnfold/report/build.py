@@ -1,0 +1,64 @@
+"""From the planner's nodes to the user's names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from bnfold.graph import Graph, Node
+from bnfold.measure.results import Trial, Verification
+from bnfold.plan.outcome import Plan
+from bnfold.report.data import ChannelSpread, Kept, Layer, Merged, Removed, Report
+
+if TYPE_CHECKING:
+    from bnfold.statistics.health import Finding
+
+
+def build_report(
+    framework: str,
+    graph: Graph,
+    plan: Plan,
+    *,
+    verification: Verification | None = None,
+    notes: Sequence[str] = (),
+    findings: Sequence[Finding] = (),
+    trials: Sequence[Trial] = (),
+) -> Report:
+    folds = [(fold, Removed(fold.name, _names(fold.into), fold.how)) for fold in plan.folds]
+    stays = [(stay, Kept(stay.name, stay.refusal.reason, stay.refusal.remedy)) for stay in plan.stays]
+    merges = [(merge, Merged(merge.host.name, _names(merge.branches))) for merge in plan.merges]
+
+    fates: dict[Node, Removed | Kept | Merged] = {}
+    fates.update((node, entry) for merge, entry in merges for node in merge.branches if node is not merge.host)
+    fates.update((node, entry) for fold, entry in folds for node in fold.nodes)
+    fates.update((node, entry) for stay, entry in stays for node in stay.nodes)
+    unreadable = {stay.name: entry for stay, entry in stays if not stay.nodes}
+    changed = {*plan.edits.weights, *plan.edits.statistics, *plan.edits.clamps}
+
+    return Report(
+        framework,
+        # A layer that is called twice is one entry.
+        removed=tuple(dict.fromkeys(entry for fold, entry in folds if fold.is_norm)),
+        kept=tuple(dict.fromkeys(entry for _, entry in stays)),
+        absorbed=tuple(dict.fromkeys(entry for fold, entry in folds if not fold.is_norm)),
+        merged=tuple(entry for _, entry in merges),
+        verification=verification,
+        trials=tuple(trials),
+        findings=tuple(findings),
+        notes=tuple(dict.fromkeys(notes)),
+        spreads=tuple(
+            ChannelSpread(spread.node.name, float(spread.before), float(spread.after)) for spread in plan.spreads
+        ),
+        layers=tuple(
+            Layer(node.name, node.kind, _producers(node), fates.get(node) or unreadable.get(node.name), node in changed)
+            for node in graph.nodes
+        ),
+    )
+
+
+def _names(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(node.name for node in nodes))
+
+
+def _producers(node: Node) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(tensor.producer.position for tensor in node.inputs if tensor.producer))

@@ -1,0 +1,98 @@
+"""Writing whole or not at all: a draft is made in a hidden folder beside its destination, then renamed."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bnfold.errors import InputError
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def check_destination(path: Path, *, folder: bool = False) -> None:
+    """Refuse what is sure to fail, or would replace a folder, device or pipe by a file."""
+    if path.name in ("", ".."):
+        raise InputError("the output needs a name of its own")
+    if not path.parent.is_dir():
+        raise InputError(f"there is no folder {path.parent}; create it first")
+    if not os.access(path.parent, os.W_OK | os.X_OK):
+        raise InputError(f"the folder {path.parent} is read-only; choose another")
+    if path.exists() and not (path.is_dir() if folder else path.is_file()):
+        raise InputError(f"this exists and is not a {'folder' if folder else 'regular file'}; choose another name")
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield where to write a file or folder, and its companions beside it. They take their places if all goes well."""
+    with tempfile.TemporaryDirectory(prefix=".bnfold-", dir=path.parent) as folder:
+        draft = Path(folder) / _draft_name(path)
+        yield draft
+        _flush(draft.parent)
+        if path.exists():
+            shutil.copymode(path, draft)
+        _publish(draft, path)
+
+
+def _draft_name(path: Path) -> str:
+    """Companions are named after the draft, and an existing one may hold another model's weights: avoid its name."""
+    taken = [entry.name.lower() for entry in path.parent.iterdir() if entry.name != path.name]
+    stems = itertools.chain([path.stem], (f"{path.stem}.{number}" for number in itertools.count(1)))
+    names = (stem + path.suffix.lower() for stem in stems)
+    if not path.suffix:
+        return path.name
+    return next(name for name in names if not any(other.startswith(name.lower()) for other in taken))
+
+
+def _flush(folder: Path) -> None:
+    """A full disk may show only now, and a power cut must not leave a renamed file with no contents."""
+    for written in folder.rglob("*"):
+        if written.is_file():
+            with written.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+def _publish(draft: Path, path: Path) -> None:
+    """Companions go first, so that the model appears only once it is complete."""
+    moves = {entry: path.with_name(entry.name) for entry in draft.parent.iterdir() if entry != draft}
+    for place in moves.values():
+        if os.path.lexists(place):
+            raise InputError(f"its companion file would overwrite {place}; choose another name")
+    identity = draft.stat()
+    try:
+        for companion, place in moves.items():
+            if path.is_file():
+                shutil.copymode(path, companion)
+            companion.rename(place)
+        if draft.is_dir() and path.exists():
+            _exchange(draft, path)
+        else:
+            draft.replace(path)
+    finally:
+        if not (path.exists() and os.path.samestat(path.stat(), identity)):
+            for companion, place in moves.items():
+                if not companion.exists():
+                    place.rename(companion)
+
+
+def _exchange(draft: Path, path: Path) -> None:
+    """No rename replaces a folder that has contents. Linux can swap the two in one step, on most file systems."""
+    if sys.platform == "linux":
+        swap = ctypes.CDLL(None).renameat2
+        if swap(_AT_FDCWD, os.fsencode(draft), _AT_FDCWD, os.fsencode(path), _RENAME_EXCHANGE) == 0:
+            return
+    previous = draft.with_name(f"{draft.name}.previous")
+    try:
+        path.rename(previous)
+        draft.rename(path)
+    finally:
+        if not path.exists():
+            previous.rename(path)
