@@ -115,7 +115,7 @@ def check_output(framework: str, path: Path) -> None:
 @contextmanager
 def naming(*paths: Path) -> Iterator[None]:
     """Make each error raised inside name the files that it is about."""
-    label = " and ".join(map(str, paths))
+    label = ", ".join(map(str, paths))
     try:
         yield
     except Error as error:

@@ -15,7 +15,7 @@ VERSION = 1
 
 def to_json(result: Any, omit: Collection[str] = ()) -> str:
     """A dataclass's fields under a `version`."""
-    return json.dumps({"version": VERSION, **_fields(result, omit)}, indent=2, allow_nan=False)
+    return json.dumps({"version": VERSION, "tool": "bnfold", **_fields(result, omit)}, indent=2, allow_nan=False)
 
 
 def _fields(result: Any, omit: Collection[str] = ()) -> dict[str, Any]:
