@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bnfold.graph import Affine, Array, Graph, Statistics
+from bnfold.statistics.schedule import is_initial
 
 _NEGLIGIBLE = 1e-8
 """A variance below this is a constant input, unless epsilon shows that the layer works at so small a scale."""
@@ -52,8 +53,7 @@ def _examine(name: str, stored: Statistics) -> Iterator[Finding]:
         message = f"{name} has a NaN or infinite gamma or beta: training diverged, so go back to an earlier checkpoint."
         yield Finding(name, "invalid", message, True)
         return
-    # Native layers start with a variance of 1; TensorFlow 1's moving averages start at 0.
-    if not mean.any() and ((variance == 1).all() or not variance.any()):
+    if is_initial(mean, variance).all():
         message = f"{name} still has its initial statistics, so they were never updated in training: {_RECALIBRATE}."
         yield Finding(name, "never-updated", message, True)
         return
