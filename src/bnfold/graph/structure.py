@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.graph.ops import Op, Shape
+from bnfold.graph.ops import Linear, Op, Shape
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Node:
     locked: Refusal | None = None
     """Set if the adapter can neither edit nor remove it. Changed values may still pass through."""
     tie: Hashable | None = None
-    """Nodes with the same tie are one layer called several times, which the adapter cannot copy: they get equal edits."""
+    """Nodes with one tie are calls of one layer that the adapter cannot copy. They get equal edits."""
     source: Any = field(default=None, repr=False)
     """The adapter's own handle."""
 
@@ -95,3 +95,11 @@ class Graph:
             tensor.producer = node
         self.nodes.append(node)
         return node
+
+    def after_weights(self) -> set[Tensor]:
+        """The tensors that depend on some linear op."""
+        found: set[Tensor] = set()
+        for node in self.nodes:
+            if isinstance(node.op, Linear) or not found.isdisjoint(node.inputs):
+                found.update(node.outputs)
+        return found

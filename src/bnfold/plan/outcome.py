@@ -47,9 +47,19 @@ class Region:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """The widest output channel's range of weights over the median channel's, for those who will quantise."""
+
+    node: Node
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
 class Plan:
     edits: Edits
     folds: tuple[Fold, ...]
     stays: tuple[Stay, ...]
     merges: tuple[Merge, ...]
     regions: tuple[Region, ...]
+    spreads: tuple[Spread, ...]

@@ -1,0 +1,193 @@
+"""Comparing two runs tensor by tensor, against the original's own rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnfold.adapters.protocol import Sample
+from bnfold.graph import Array
+from bnfold.measure.results import Comparison
+from bnfold.measure.samples import is_float, jittered, resolution
+
+_KEPT_ELEMENTS = 1 << 14  # Of each inner tensor, spread evenly over its channels and positions.
+_EXTRA_DRAWS = 4
+_ERRATIC = 0.5  # A tolerance above this would pass almost anything.
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    where: str
+    key: Hashable = None
+
+
+@dataclass(frozen=True)
+class Value:
+    shape: tuple[int, ...]
+    elements: Array
+
+    @classmethod
+    def whole(cls, array: Array) -> Value:
+        return cls(array.shape, array.reshape(-1))
+
+    @classmethod
+    def thinned(cls, array: Array) -> Value:
+        stride = max(1, array.size // max(_KEPT_ELEMENTS, 8 * max(array.shape[1:], default=1)))
+        while math.gcd(stride, array.size) > 1:
+            stride -= 1
+        return cls(array.shape, array.flat[::stride])
+
+
+Values = Mapping[Label, Value]
+Run = Callable[[Sample], Values]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The original's values on some samples, and on the same samples moved by one last bit."""
+
+    samples: Sequence[Sample]
+    values: Sequence[Values]
+    shaken: Sequence[Values]
+    coarsest: float
+    """The last bit of the coarsest dtype that the model computes in."""
+
+    @classmethod
+    def of(cls, run: Run, runs: Sequence[tuple[Sample, Values]], coarsest: float) -> Baseline:
+        rng = np.random.default_rng(1)
+        samples, values = [sample for sample, _ in runs], [values for _, values in runs]
+        return cls(samples, values, [run(jittered(sample, rng, coarsest)) for sample in samples], coarsest)
+
+
+def margin(last_bit: float) -> float:
+    """The multiple of the original's rounding that is allowed: a quarter of the bits, and at least three bits."""
+    return max(8.0, last_bit**-0.25) if last_bit else 8.0
+
+
+def compare(baseline: Baseline, results: Sequence[Values], original: Callable[[], Run]) -> dict[Label, Comparison]:
+    """Each tensor's worst comparison over the samples. `original` is built again only if some gap looks too large."""
+    gaps = [
+        {
+            label: _Gap(value, result.get(label), shaken.get(label), baseline.coarsest)
+            for label, value in values.items()
+            if label in result or label.where == "output"
+        }
+        for values, shaken, result in zip(baseline.values, baseline.shaken, results, strict=True)
+    ]
+    _measure_doubts(baseline, gaps, original)
+    by_label: dict[Label, list[_Gap]] = {}
+    for row in gaps:
+        for label, gap in row.items():
+            by_label.setdefault(label, []).append(gap)
+    return {label: _summary(label, column) for label, column in by_label.items()}
+
+
+class _Gap:
+    """One tensor on one sample."""
+
+    def __init__(self, expected: Value, actual: Value | None, shaken: Value | None, coarsest: float) -> None:
+        self.expected = expected
+        self.last_bit = max(coarsest, resolution(expected.elements.dtype)) if is_float(expected.elements.dtype) else 0
+        self.error = distance(expected, actual)
+        self.rounding = max(self.last_bit, _response(expected, shaken))
+        self.tolerance = self.rounding * margin(self.last_bit)
+        if not self.ok and actual is not None:
+            self.widen(_saturation_step(expected, actual), margin(self.last_bit))
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+    def widen(self, response: float, factor: float) -> None:
+        self.tolerance = max(self.tolerance, response * factor)
+
+
+def _measure_doubts(baseline: Baseline, gaps: list[dict[Label, _Gap]], original: Callable[[], Run]) -> None:
+    """One draw can miss rounding that is rare, such as a tie that an argmax breaks the other way.
+
+    So where a gap is too large, draw more, with noise of half the margin: twice the response to that is the same
+    tolerance where the model is smooth.
+    """
+    run = None
+    rng = np.random.default_rng(2)
+    for sample, row in zip(baseline.samples, gaps, strict=True):
+        last_bit = max(baseline.coarsest, *(resolution(array.dtype) for array in sample.arrays.values()), 0)
+        for draw in range(2 * _EXTRA_DRAWS):
+            if all(gap.ok for gap in row.values()):
+                break
+            run = run or original()
+            bits = margin(last_bit) / 2 if draw % 2 else 1
+            shaken = run(jittered(sample, rng, last_bit * bits))
+            for label, gap in row.items():
+                response = _response(gap.expected, shaken.get(label))
+                gap.widen(response, 2 if draw % 2 else margin(gap.last_bit))
+                gap.rounding = gap.rounding if draw % 2 else max(gap.rounding, response)
+        if not all(gap.ok for gap in row.values()):
+            return
+
+
+def _summary(label: Label, gaps: list[_Gap]) -> Comparison:
+    steady = [gap for gap in gaps if gap.tolerance <= _ERRATIC]
+    failed = [gap for gap in gaps if not gap.ok]
+    worst = failed[0] if failed else max(steady or gaps, key=lambda gap: gap.error)
+    varies = any(not distance(steady[0].expected, gap.expected) <= gap.tolerance for gap in steady[1:])
+    informative = bool(steady) and (varies or len(steady) == 1) and not all(map(_is_saturated, steady))
+    return Comparison(label.name, label.where, worst.error, worst.rounding, worst.tolerance, informative)
+
+
+def is_erratic(comparison: Comparison) -> bool:
+    return not comparison.tolerance <= _ERRATIC
+
+
+def distance(expected: Value, actual: Value | None) -> float:
+    """The largest difference over the largest size; for exact types, the share of elements that differ."""
+    if actual is None or actual.shape != expected.shape:
+        return math.inf
+    first, second = expected.elements, actual.elements
+    if not first.size:
+        return 0.0
+    if not (is_float(first.dtype) or first.dtype.kind == "c"):
+        return float(np.mean(first != second))
+    wide = np.result_type(np.float32, *(part.dtype for part in (first, second) if part.dtype.itemsize > 2))
+    first, second = first.astype(wide, copy=False), second.astype(wide, copy=False)
+    size = np.abs(first).max()
+    if not np.isfinite(size):
+        # Infinities, as in a mask, must match.
+        finite = np.isfinite(first)
+        if not np.array_equal(first[~finite], second[~finite], equal_nan=True):
+            return math.nan
+        first, second = first[finite], second[finite]
+        size = np.abs(first).max(initial=0)
+    with np.errstate(over="ignore"):
+        difference = float(np.abs(first - second).max(initial=0))
+    # Denormals have fewer digits, and some kernels flush them.
+    return difference / max(float(size), float(np.finfo(wide).smallest_normal / np.finfo(wide).eps))
+
+
+def _response(expected: Value, shaken: Value | None) -> float:
+    response = distance(expected, shaken)
+    return math.inf if math.isnan(response) else response
+
+
+def _is_saturated(gap: _Gap) -> bool:
+    """Every value is at 0 or 1, as a sigmoid or softmax gives far from its threshold."""
+    if not gap.last_bit:
+        return False
+    sizes = np.abs(gap.expected.elements.astype(np.float64))
+    return bool(((sizes == 0) | (np.abs(sizes - 1) <= gap.last_bit)).all()) or (
+        abs(sizes.max() - 1) <= gap.last_bit and bool((np.minimum(sizes, 1 - sizes) <= gap.tolerance).all())
+    )
+
+
+def _saturation_step(expected: Value, actual: Value) -> float:
+    """Some sigmoids are computed as a difference from 1, so that small values come in steps of 1's last bit."""
+    step = resolution(expected.elements.dtype) / 4
+    if not step or expected.shape != actual.shape:
+        return 0.0
+    stepped = not any(np.fmod(part.elements.astype(np.float64), step).any() for part in (expected, actual))
+    size = max(float(np.abs(expected.elements.astype(np.float64)).max()), float(np.finfo(np.float32).smallest_normal))
+    return step / size if stepped else 0.0

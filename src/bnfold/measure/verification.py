@@ -1,0 +1,208 @@
+"""Proving two models equal: by their outputs, by the tensors at the edges of changed regions, or region by region."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bnfold import progress
+from bnfold.adapters.protocol import Input, Request, Sample, Subject
+from bnfold.errors import CannotRun, InputError, VerificationError
+from bnfold.graph import Affine, Graph, Linear, Node, Opaque, Shape, Tensor
+from bnfold.measure import running
+from bnfold.measure.comparing import Baseline, Label, Run, Value, Values, compare, is_erratic
+from bnfold.measure.results import Comparison, Verification
+from bnfold.measure.samples import is_float, resolution
+from bnfold.measure.verdict import verdict
+from bnfold.plan import Region
+
+Taps = Mapping[Label, Tensor]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The original, and what to run it on."""
+
+    subject: Subject
+    request: Request
+    examples: Sequence[Sample]
+
+
+def verify_fold(
+    reference: Reference, folded: Subject, graph: Graph, regions: Sequence[Region]
+) -> tuple[Verification, dict[Region, str]]:
+    """The verdict, and the regions that could not be compared at all, each with the cause."""
+    taps = {_label(tensor, "inner"): tensor for region in regions for tensor in region.checks}
+    coarsest = coarsest_bit(graph)
+    try:
+        found, inputs = _compare_whole(reference, folded, taps, taps, coarsest)
+        cause = "the whole model's run did not show them"
+    except CannotRun as error:
+        found, inputs, cause = {}, 0, f"the whole model cannot be run ({error})"
+    comparisons, alone, unchecked = list(found.values()), 0, {}
+    for region in regions if all(comparison.ok for comparison in comparisons) else ():
+        seen = [found.get(_label(tensor, "inner")) for tensor in region.checks]
+        if all(comparison and comparison.informative for comparison in seen):
+            continue
+        progress.step(f"Verifying the region around {region.nodes[0].name}")
+        try:
+            comparisons += _compare_region(reference.subject, folded, region, coarsest)
+            alone += 1
+        except CannotRun as error:
+            if not all(comparison and not is_erratic(comparison) for comparison in seen):
+                unchecked[region] = str(error)
+    note = f"{alone} of {len(regions)} changed regions were verified on their own, as {cause}." if alone else ""
+    return verdict(comparisons, inputs, note), unchecked
+
+
+def verify_pair(reference: Reference, candidate: Subject) -> Verification:
+    """Compare any two models by their outputs and, where those say nothing, by what enters the ops that both share."""
+    found, inputs = _compare_whole(reference, candidate, {}, {}, 0)
+    if all(comparison.ok and comparison.informative for comparison in found.values()):
+        return verdict(list(found.values()), inputs)
+    graph = reference.subject.read(reference.examples)
+    taps: Taps = {}
+    twins: Taps = {}
+    if not all(comparison.informative for comparison in found.values()):
+        examples = [running.for_model(example, reference.subject, candidate) for example in reference.examples]
+        taps, twins = _shared_opaque_inputs(graph, candidate.read(examples))
+    coarsest = coarsest_bit(graph)
+    if taps or coarsest > min(comparison.rounding for comparison in found.values()):
+        found, inputs = _compare_whole(reference, candidate, taps, twins, coarsest)
+    return verdict(list(found.values()), inputs, needs_evidence=True)
+
+
+def verify_outputs(reference: Reference, candidate: Subject, graph: Graph) -> Verification:
+    """Compare by the outputs alone, for a candidate whose inside cannot be seen."""
+    found, inputs = _compare_whole(reference, candidate, {}, {}, coarsest_bit(graph))
+    return verdict(list(found.values()), inputs, needs_evidence=True)
+
+
+def coarsest_bit(graph: Graph) -> float:
+    """The last bit of the coarsest dtype that a layer computes in, which may not be that of the outputs."""
+    dtypes = {node.output.dtype for node in graph.nodes if isinstance(node.op, Linear | Affine)}
+    return max(map(resolution, dtypes), default=0.0)
+
+
+def _label(tensor: Tensor, where: str) -> Label:
+    return Label(tensor.name, where, tensor)
+
+
+def _compare_whole(
+    reference: Reference, candidate: Subject, taps: Taps, twins: Taps, coarsest: float
+) -> tuple[dict[Label, Comparison], int]:
+    # One runner at a time, as each may hold a copy of the weights.
+    progress.step("Running the original")
+    baseline = _baseline(reference, _runner(reference.subject, taps), coarsest)
+    progress.step("Comparing the two models")
+    results = _candidate_results(reference.subject, candidate, twins, baseline)
+    return compare(baseline, results, lambda: _runner(reference.subject, taps)), len(baseline.samples)
+
+
+def _runner(subject: Subject, taps: Taps) -> Run:
+    run = subject.runner(list(dict.fromkeys(taps.values())))
+
+    def values(sample: Sample) -> Values:
+        result = run(sample)
+        outputs = {Label(name, "output"): Value.whole(np.asarray(array)) for name, array in result.outputs.items()}
+        inner = {label: Value.thinned(result.taps[tensor]) for label, tensor in taps.items() if tensor in result.taps}
+        return outputs | inner
+
+    return values
+
+
+def _baseline(reference: Reference, run: Run, coarsest: float) -> Baseline:
+    runs = running.run_model(reference.subject, reference.request, reference.examples, run)
+    if not runs[0][1]:
+        raise InputError("the model returns no tensor to compare")
+    sound = [(sample, values) for sample, values in runs if not _outputs_with_nan(values)]
+    if not sound:
+        raise InputError(
+            f"the original gives NaN in {_outputs_with_nan(runs[0][1])[0]!r} on every input tried, so nothing can be "
+            "compared: check its weights and statistics with inspect, or give a real input with --sample"
+        )
+    return Baseline.of(run, sound, coarsest)
+
+
+def _outputs_with_nan(values: Values) -> list[str]:
+    return [
+        label.name
+        for label, value in values.items()
+        if label.where == "output" and is_float(value.elements.dtype) and np.isnan(value.elements).any()
+    ]
+
+
+def _candidate_results(original: Subject, candidate: Subject, taps: Taps, baseline: Baseline) -> list[Values]:
+    try:
+        run = _runner(candidate, taps)
+        results = [run(running.for_model(sample, original, candidate)) for sample in baseline.samples]
+    except CannotRun as error:
+        raise VerificationError(f"the original runs, but the other model does not: {error}") from error
+    return [_under_names_of(values, result) for values, result in zip(baseline.values, results, strict=True)]
+
+
+def _under_names_of(expected: Values, actual: Values) -> Values:
+    """Outputs pair by name; if another tool renamed them, by position."""
+    ours, theirs = ([label for label in values if label.where == "output"] for values in (expected, actual))
+    if set(ours) <= set(theirs) or len(ours) != len(theirs):
+        return actual
+    return {**actual, **{label: actual[other] for label, other in zip(ours, theirs, strict=True)}}
+
+
+def _compare_region(original: Subject, folded: Subject, region: Region, coarsest: float) -> Iterable[Comparison]:
+    sources = {str(index): tensor for index, tensor in enumerate(region.sources)}
+
+    def runner(subject: Subject) -> Run:
+        run = subject.region_runner(region.sources, region.checks)
+
+        def values(sample: Sample) -> Values:
+            results = run({sources[name]: array for name, array in sample.arrays.items()})
+            return {_label(tensor, "region"): Value.thinned(array) for tensor, array in results.items()}
+
+        return values
+
+    run = runner(original)
+    inputs = [Input(name, _source_shape(tensor), tensor.dtype) for name, tensor in sources.items()]
+    baseline = Baseline.of(run, running.run_generated(inputs, run), coarsest)
+    found = compare(baseline, list(map(runner(folded), baseline.samples)), lambda: run).values()
+    if len(found) < len(region.checks) or any(comparison.ok and is_erratic(comparison) for comparison in found):
+        raise CannotRun("its result cannot be observed, or is random")
+    return [replace(comparison, informative=True) for comparison in found]
+
+
+def _source_shape(tensor: Tensor) -> Shape:
+    """The tensor's shape, with the channel count that its readers' weights fix."""
+    if tensor.shape is None:
+        raise CannotRun(f"the rank of {tensor.name} is unknown")
+    shape = list(tensor.shape)
+    for op in (reader.op for reader in tensor.readers):
+        if isinstance(op, Linear) and len(op.in_axes) == 1:
+            shape[op.in_axes[0]] = op.kernel.shape[0] * op.kernel.shape[2]
+        elif isinstance(op, Affine):
+            for axis, size in enumerate(op.scale.shape, len(shape) - op.scale.ndim):
+                shape[axis] = size if size > 1 else shape[axis]
+    return tuple(shape)
+
+
+def _shared_opaque_inputs(first: Graph, second: Graph) -> tuple[Taps, Taps]:
+    """No fold changes what enters an opaque op, so those tensors must agree whoever folded the model."""
+
+    def by_name(graph: Graph) -> dict[tuple[str, str], Node]:
+        named: dict[tuple[str, str], list[Node]] = {}
+        for node in graph.nodes:
+            if isinstance(node.op, Opaque):
+                for name in {node.name, *(tensor.name for tensor in node.outputs)}:
+                    named.setdefault((node.kind, name), []).append(node)
+        return {key: nodes[0] for key, nodes in named.items() if len(nodes) == 1}
+
+    weighted, theirs = first.after_weights(), by_name(second)
+    pairs = [
+        (tensor, twin)
+        for key, node in by_name(first).items()
+        if key in theirs and len(theirs[key].inputs) == len(node.inputs)
+        for tensor, twin in zip(node.inputs, theirs[key].inputs, strict=True)
+        if tensor in weighted and resolution(tensor.dtype)
+    ]
+    return {_label(ours, "inner"): ours for ours, _ in pairs}, {_label(ours, "inner"): twin for ours, twin in pairs}

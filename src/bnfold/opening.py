@@ -1,0 +1,87 @@
+"""Turning the arguments of a public call into opened models, and refusing those that match nothing."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bnfold import limits, progress
+from bnfold.adapters import adapter, framework_of
+from bnfold.adapters.binding import no_such
+from bnfold.adapters.protocol import Request, Subject
+from bnfold.errors import InputError
+from bnfold.graph import Graph
+from bnfold.measure.running import declared_inputs
+from bnfold.measure.verification import Reference
+from bnfold.plan import matches, norm_names
+
+Names = str | Iterable[str] | None
+Shapes = Mapping[str, Sequence[int]] | Sequence[int] | None
+"""Sizes by input name, or those of the only input."""
+
+
+def request(
+    feed: Mapping[str, Any] | None,
+    outputs: Names,
+    shape: Shapes,
+    *,
+    trust_examples: bool = False,
+    target: str | os.PathLike[str] | None = None,
+) -> Request:
+    shapes = shape if isinstance(shape, Mapping) else {} if shape is None else {"": shape}
+    sizes = {name: _sizes(given) for name, given in shapes.items()}
+    return Request(dict(feed or {}), _names(outputs), sizes, trust_examples, None if target is None else Path(target))
+
+
+def _names(names: Names) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def _sizes(given: Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, given))
+    except TypeError:
+        sizes = (0,)
+    if any(size < 1 for size in sizes):
+        raise InputError(f"a shape is a sequence of positive integers, such as (1, 3, 224, 224), not {given!r}")
+    return sizes
+
+
+def open_reference(model: Any, examples: Sequence[Any], request: Request) -> tuple[str, Reference]:
+    """The model's framework, and the model with its examples."""
+    progress.step("Reading the model")
+    framework = framework_of(model)
+    subject = adapter(framework).open_model(model, request)
+    if request.shape or not examples:
+        declared_inputs(subject, request)  # Fail before the long work.
+    return framework, Reference(subject, request, [subject.sample(example) for example in examples])
+
+
+def open_pair(original: Any, candidate: Any, examples: Sequence[Any], request: Request) -> tuple[Reference, Subject]:
+    framework, other = framework_of(original), framework_of(candidate)
+    if other != framework:
+        raise InputError(f"the models must be of one framework, but one is {framework} and the other {other}")
+    _, reference = open_reference(original, examples, request)
+    try:
+        return reference, adapter(framework).open_model(candidate, request)
+    except InputError:
+        if not request.feed:
+            raise
+        # A model that was folded with this feed no longer has those inputs.
+        return reference, adapter(framework).open_model(candidate, replace(request, feed={}))
+
+
+def read_graph(reference: Reference, keep: Names) -> tuple[Graph, tuple[str, ...]]:
+    """The model's graph, and the patterns of `keep`, each of which matches some batch norm."""
+    graph = reference.subject.read(reference.examples)
+    limits.check("the number of nodes", len(graph.nodes), limits.NODES)
+    patterns = _names(keep)
+    names = norm_names(graph) if patterns else []
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            raise no_such("batch norm", pattern, names)
+    return graph, patterns
