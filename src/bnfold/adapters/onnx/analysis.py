@@ -1,0 +1,254 @@
+"""The type, shape and constant value of everything in a model, found node by node.
+
+Shapes that a file declares for inner values are often stale, so they count only where inference finds no rank.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+
+from bnfold.adapters.onnx import constants, protos
+from bnfold.adapters.onnx.flat import Flat
+from bnfold.adapters.onnx.step import Step, Unknown, Value
+from bnfold.errors import InputError
+from bnfold.graph import Dim, Shape
+
+_SHAPE_DATA_ELEMENTS = 64
+_LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+_KEEPS_SHAPE = ("BatchNormalization", "Relu", "LeakyRelu", "Clip", "Identity", "Dropout")
+_MALFORMED = (
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    ArithmeticError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+@contextlib.contextmanager
+def blaming(node: NodeProto) -> Iterator[None]:
+    """Report a node that contradicts its op's definition."""
+    try:
+        yield
+    except _MALFORMED as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"node {protos.label(node)!r} ({node.op_type}) is invalid: {cause.rstrip('.')}; export the model again"
+        ) from error
+
+
+class Analysis:
+    def __init__(self, flat: Flat) -> None:
+        self.values: dict[str, Value] = {}
+        self.steps: list[Step] = []
+        """Producers first, and a subgraph's nodes before the node that holds it."""
+        self._flat = flat
+        self._opsets = {entry.domain: entry.version for entry in flat.model.opset_import}
+        self._opset = self._opsets[""] = protos.standard_opset(flat.model)
+        self._symbols = (f"size {number}" for number in itertools.count())
+        graphs = protos.all_graphs(flat.model.graph)
+        self._declared = {value.name: value.type for graph in graphs for value in (*graph.value_info, *graph.output)}
+        self._implied = _implied_shapes(graphs)
+        self._graph(flat.model.graph, owner=None)
+
+    def _graph(self, graph: GraphProto, owner: Step | None) -> None:
+        for tensor in graph.initializer:
+            self._hold(tensor.name, tensor)
+        for sparse in graph.sparse_initializer:
+            self._define(sparse.values.name, helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims))
+        for position, value in enumerate(graph.input):
+            if owner is not None:
+                self._define(value.name, _body_input(value.type, owner, position))
+            elif value.name not in self._flat.listed:
+                self._define(value.name, protos.anonymous(value.type))
+        for node in graph.node:
+            inputs = tuple(self.values[name] if name else None for name in node.input)
+            op = protos.standard_op(node)
+            step = Step(node, op if _schema(op, self._opset, "") else "", self._opset, inputs)
+            for inner in protos.subgraphs(node):
+                self._graph(inner, step)
+            try:
+                with blaming(node):
+                    self._node(step)
+            except InputError:
+                # Exporters guard a Squeeze by an If on the size, so a branch that is never taken may be invalid.
+                if owner is None and all(value is None or value.dtype is not None for value in inputs):
+                    raise
+                step = Step(node, "", self._opset, inputs)
+                self._outputs(step, {})
+            self.steps.append(step)
+
+    def _node(self, step: Step) -> None:
+        node = step.node
+        if step.op == "Constant" and len(node.output) == len(node.attribute) == 1:
+            tensor = protos.constant_tensor(node)
+            if (kind := node.attribute[0].name) in _LITERALS:
+                tensor = numpy_helper.from_array(np.array(step.attributes[kind], _LITERALS[kind]))
+            if tensor is not None:
+                self._hold(node.output[0], tensor)
+                return
+        self._outputs(step, self._infer(step))
+        if step.op and len(node.output) == 1 and node.output[0]:
+            with contextlib.suppress(Unknown):
+                constants.evaluate(step, self.values[node.output[0]])
+
+    def _infer(self, step: Step) -> dict[str, TypeProto]:
+        node = step.node
+        if graphs := protos.subgraphs(node):
+            return self._after_subgraphs(step, graphs)
+        domain = "" if step.op else node.domain
+        if (schema := _schema(node.op_type, self._opsets.get(domain, 0), domain)) is None:
+            return {}
+        inputs = [value for value in step.inputs if value is not None]
+        data = {
+            value.name: numpy_helper.from_array(value.load())
+            for value in inputs
+            if value.load and _may_hold_sizes(step, value)
+        }
+        types = {"": TypeProto(), **{value.name: value.type for value in inputs}}
+        if any(value.type.WhichOneof("value") is None for value in inputs):
+            return {}
+        found = onnx.shape_inference.infer_node_outputs(
+            schema, node, types, data, opset_imports=list(self._flat.model.opset_import)
+        )
+        if step.op == "Reshape" and (shape := _reshaped(step)) is not None:
+            found[node.output[0]] = helper.make_tensor_type_proto(inputs[0].type.tensor_type.elem_type, shape)
+        return found
+
+    def _after_subgraphs(self, step: Step, graphs: Sequence[GraphProto]) -> dict[str, TypeProto]:
+        """What an If's branches agree on; for a loop's state, what its start and its body agree on."""
+        results = [[self.values[value.name] for value in graph.output] for graph in graphs]
+        if step.op == "Loop":
+            results = [results[0][1:], [step.input(position) for position in range(2, len(step.inputs))]]
+        elif step.op != "If":
+            return {}
+        return {name: _common(*values) for name, *values in zip(step.node.output, *results, strict=False)}
+
+    def _outputs(self, step: Step, found: dict[str, TypeProto]) -> None:
+        for name in filter(None, step.node.output):
+            value_type = found.get(name, TypeProto())
+            if protos.shape_of(value_type) is None and name in self._declared:
+                declared = protos.anonymous(self._declared[name])
+                if protos.shape_of(declared) is not None or value_type.WhichOneof("value") is None:
+                    value_type = declared
+            self._define(name, value_type).origin = step
+
+    def _define(self, name: str, value_type: TypeProto) -> Value:
+        shape = protos.shape_of(value_type)
+        if name in self._implied and value_type.WhichOneof("value") in (None, "tensor_type"):
+            implied = self._implied[name]
+            element = value_type.tensor_type.elem_type or implied.tensor_type.elem_type
+            sizes = protos.shape_of(implied) or ()
+            if shape is None or (len(shape) == len(sizes) and not isinstance(shape[1], int)):
+                shape = sizes if shape is None else (shape[0], sizes[1], *shape[2:])
+                value_type = helper.make_tensor_type_proto(element, shape)
+        if shape is not None and None in shape:
+            shape = tuple(next(self._symbols) if size is None else size for size in shape)
+            value_type = helper.make_tensor_type_proto(value_type.tensor_type.elem_type, shape)
+        value = self.values[name] = Value(name, value_type, protos.dtype_of(value_type), shape)
+        return value
+
+    def _hold(self, name: str, tensor: TensorProto) -> None:
+        value = self._define(name, helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
+        if value.dtype is not None and value.size is not None:
+            value.load = functools.partial(self._flat.weights.array, tensor)
+
+
+@functools.cache
+def _schema(op: str, opset: int, domain: str) -> Any:
+    """None for an op that this version of onnx does not define, and for an opset newer than it knows."""
+    if not 0 < opset <= onnx.defs.onnx_opset_version() or not onnx.defs.has(op, opset, domain):
+        return None
+    return onnx.defs.get_schema(op, opset, domain)
+
+
+def _may_hold_sizes(step: Step, value: Value) -> bool:
+    is_small = value.size is not None and value.size <= _SHAPE_DATA_ELEMENTS
+    return is_small and (value.dtype in (np.int32, np.int64) or step.op in ("Resize", "Upsample", "Range"))
+
+
+def _body_input(declared: TypeProto, owner: Step, position: int) -> TypeProto:
+    """A loop's state may change size, whatever an exporter saw in the one pass that it traced."""
+    shape, start = protos.shape_of(declared), owner.optional(position)
+    if owner.op != "Loop" or position < 2 or start is None or declared.WhichOneof("value") not in (None, "tensor_type"):
+        return protos.anonymous(declared)
+    if shape is None:
+        return declared
+    return helper.make_tensor_type_proto(declared.tensor_type.elem_type, [None] * len(shape))
+
+
+def _common(first: Value, second: Value) -> TypeProto:
+    if not first.type.HasField("tensor_type"):
+        return TypeProto()
+    shape = None
+    if first.shape is not None and second.shape is not None and len(first.shape) == len(second.shape):
+        shape = [size if size == other else None for size, other in zip(first.shape, second.shape, strict=True)]
+    return helper.make_tensor_type_proto(first.type.tensor_type.elem_type, shape)
+
+
+def _implied_shapes(graphs: Sequence[GraphProto]) -> dict[str, TypeProto]:
+    """The rank, channels and type that a conv demands of its input, which may be all that is known after a custom op.
+
+    Only within one graph: a conv in a branch says nothing of the runs that take the other.
+    """
+    stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    for graph in graphs:
+        stored |= {protos.first_output(node): t for node in graph.node if (t := protos.constant_tensor(node))}
+    implied: dict[str, TypeProto] = {}
+    for graph in graphs:
+        own = {*protos.given_names(graph), *protos.produced_names(graph.node)}
+        for node in reversed(graph.node):
+            op = protos.standard_op(node)
+            if not node.input or node.input[0] not in own:
+                continue
+            if op in _KEEPS_SHAPE and protos.first_output(node) in implied:
+                implied[node.input[0]] = implied[protos.first_output(node)]
+            elif op in ("Conv", "ConvTranspose") and len(node.input) > 1 and node.input[1] in stored:
+                kernel = stored[node.input[1]]
+                if len(kernel.dims) > 2:
+                    groups = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
+                    with blaming(node):
+                        channels = kernel.dims[1] * groups if op == "Conv" else kernel.dims[0]
+                        shape = [None, channels, *[None] * (len(kernel.dims) - 2)]
+                        implied[node.input[0]] = helper.make_tensor_type_proto(kernel.data_type, shape)
+    return implied
+
+
+def _reshaped(step: Step) -> Shape | None:
+    """A Reshape's result where its target holds symbols, or its input does, which onnx's inference gives up on."""
+    before = step.input().shape
+    try:
+        target: list[Dim] = step.attributes.get("shape") or step.contents(1).ravel().tolist()
+    except Unknown:
+        length = step.input(1).size
+        return None if length is None or length > _SHAPE_DATA_ELEMENTS else (None,) * length
+    if not step.attributes.get("allowzero"):
+        target = [(None if before is None else before[axis]) if size == 0 else size for axis, size in enumerate(target)]
+    if -1 in target:
+        position = target.index(-1)
+        target[position] = None if before is None else _quotient(before, target[:position] + target[position + 1 :])
+    return tuple(target)
+
+
+def _quotient(whole: Sequence[Dim], part: Sequence[Dim]) -> Dim:
+    symbols = Counter(size for size in whole if not isinstance(size, int))
+    symbols.subtract(size for size in part if not isinstance(size, int))
+    total, known = (math.prod(size for size in sizes if isinstance(size, int)) for sizes in (whole, part))
+    if -symbols or not known or total % known:
+        return None
+    left = list(symbols.elements())
+    if not left:
+        return total // known
+    return left[0] if len(left) == 1 and total == known else None
