@@ -74,7 +74,8 @@ def _sum_tree(draft: Draft, top: Node) -> tuple[list[Node], list[tuple[Node, int
 
 
 def _trace(draft: Draft, term: tuple[Node, int]) -> _Branch:
-    tensor, tail, change = term[0].inputs[term[1]], [], Change()
+    tensor, change = term[0].inputs[term[1]], Change()
+    tail: list[Node] = []
     while (node := tensor.producer) and draft.is_private(tensor) and not draft.lock(node):
         op = draft.op(node)
         if isinstance(op, Linear) and (window := _window(op)):
@@ -210,10 +211,13 @@ def _rewire(draft: Draft, conv: Node, host: _Branch, guests: list[_Branch], sums
             draft.bypassed.update(gone)
     draft.changed.update(node.output for node in (conv, *host.tail, *sums[1:]))
     lost = {branch.term for branch in guests}
+    emptied: set[Tensor] = set()
     unread = []
     for node in reversed(sums):
         before = draft.terms.get(node, tuple(range(len(node.inputs))))
-        after = tuple(i for i in before if (node, i) not in lost and draft.terms.get(node.inputs[i].producer) != ())
+        after = tuple(i for i in before if (node, i) not in lost and node.inputs[i] not in emptied)
+        if not after:
+            emptied.add(node.output)
         if after != before:
             draft.terms[node] = after
             unread += [node.inputs[index] for index in before if index not in after]

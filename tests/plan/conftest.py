@@ -1,0 +1,8 @@
+import pytest
+
+from tests.plan.interpreter import NumpyBuilder
+
+
+@pytest.fixture
+def b():
+    return NumpyBuilder()
