@@ -1,0 +1,67 @@
+"""The stages of one call: a layer may be several ops, such as a conv and its activation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bnfold.adapters.keras.calls import Sizes
+from bnfold.adapters.keras.copying import Change
+from bnfold.adapters.keras.library import Library, is_stock, package_of
+from bnfold.graph import Array, Clamp, Dim, Identity, Leaky, NewWeights, Op, Opaque, Refusal, Shape
+
+
+@dataclass(frozen=True)
+class Stage:
+    op: Op
+    role: str = ""
+    """Tells it from the call's other stages, in the original and in the folded model alike."""
+    run: Callable[[Any], Any] | None = None
+    """Computes it from the stage before. None: make the whole call."""
+    shape: Sizes | None = None
+    """Of its output, if that is not the call's."""
+    kind: str = ""
+    """If it is not the layer's."""
+    locked: Refusal | None = None
+    store: Callable[[NewWeights, Change], None] | None = None
+
+
+def activation_op(function: Any) -> Op:
+    if function is None:
+        return Identity()
+    known = is_stock(function) or package_of(function) == "tensorflow"
+    match getattr(function, "__name__", "") if known else "":
+        case "linear":
+            return Identity()
+        case "relu":
+            return Clamp.between(0, np.inf)
+        case "relu6":
+            return Clamp.between(0, 6)
+        case "leaky_relu":
+            return Leaky(np.array(0.2))
+    return Opaque()
+
+
+def clamped(library: Library, tensor: Any, clamp: Clamp, dtype: np.dtype[Any] | None) -> Any:
+    """Stock ops for a per-channel clamp, on a real or a symbolic tensor."""
+    for op, bound in ((library.ops.maximum, clamp.low), (library.ops.minimum, clamp.high)):
+        if np.isfinite(bound).any():
+            with np.errstate(over="ignore"):
+                tensor = op(tensor, bound.astype(dtype))
+    return tensor
+
+
+def in_numpy(library: Library, function: Callable[[Array], Array]) -> Callable[[Any], Any]:
+    return lambda tensor: library.to_tensor(function(library.to_numpy(tensor)))
+
+
+def constant(library: Library, value: Any) -> Array:
+    return library.to_numpy(value).astype(np.float64)
+
+
+def named(sizes: Sizes, *leading: Dim) -> Shape:
+    """The sizes with symbols on the leading axes. Keras does not hold a model to its declared batch size."""
+    return (*leading, *sizes[len(leading) :])

@@ -1,0 +1,207 @@
+"""Edits, applied by copying each layer and replaying the calls. The same code serves Keras 3 and tf_keras."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+from bnfold.adapters.keras.calls import Body, Call, Slot, Tracer, is_norm
+from bnfold.adapters.keras.copying import Change, Copier
+from bnfold.adapters.keras.custom import kind_of, stock_class
+from bnfold.adapters.keras.library import Library, is_stock, room_for
+from bnfold.adapters.keras.norms import stock_norm
+from bnfold.adapters.keras.stages import Stage, clamped
+from bnfold.adapters.keras.steps import invoke
+from bnfold.adapters.keras.weighted import without_activation
+from bnfold.graph import Affine, Clamp, Edits, NewWeights, Statistics
+
+
+@dataclass
+class _Edit:
+    """All that happens to one call."""
+
+    weights: list[tuple[Stage, NewWeights]] = field(default_factory=list)
+    statistics: Statistics | None = None
+    bounds: Clamp | None = None
+    terms: tuple[int, ...] | None = None
+    bypassed: bool = False
+
+
+def _by_call(edits: Edits) -> dict[Call, _Edit]:
+    calls: dict[Call, _Edit] = defaultdict(_Edit)
+    once = cache(cache)  # A kernel that several layers share is computed once.
+    for node in sorted(edits.nodes(), key=lambda node: node.position):
+        edit = calls[node.source.call]
+        if new := edits.weights.get(node):
+            edit.weights.append((node.source.stage, replace(new, kernel=new.kernel and once(new.kernel))))
+        edit.statistics = edits.statistics.get(node, edit.statistics)
+        edit.bounds = edits.clamps.get(node, edit.bounds)
+        edit.terms = edits.terms.get(node, edit.terms)
+        edit.bypassed |= node in edits.bypassed or (node in edits.dropped and isinstance(node.op, Affine))
+    return calls
+
+
+def write(library: Library, body: Body, edits: Edits, named: Collection[str] = ()) -> Body:
+    """The new model is the result's `owner`. Layers that are `named` keep a place even if they are bypassed."""
+    writer = _Writer(library, _by_call(edits), {call.layer.name for call in body.walk()}, named)
+    with room_for(4 * sum(1 for _ in body.walk())):
+        if body.calls and body.calls[0].layer is body.owner:
+            call = writer.call(body.calls[0])
+            return replace(body, owner=call.layer, calls=(call,))
+        return writer.body(body, keeps_names=True)
+
+
+def _replay(model: Any, copier: Copier) -> Any:
+    body = Tracer(copier.library).graph(model)
+    calls = tuple(replace(call, layer=copier.layer(call.layer)) for call in body.calls)
+    with room_for(len(calls)):
+        return _assemble(copier.library, replace(body, calls=calls), model.name)
+
+
+class _Writer:
+    def __init__(self, library: Library, edits: dict[Call, _Edit], taken: set[str], named: Collection[str]) -> None:
+        self.library, self.edits, self.taken, self.named = library, edits, taken, named
+        self.copier = Copier(library, _replay)
+        self.versions: dict[int, dict[Hashable, Any]] = defaultdict(dict)
+
+    def version(self, old: Any, key: Hashable, build: Any) -> Any:
+        """Calls of a shared layer that change alike still share it. Each other version gets a name of its own."""
+        versions = self.versions[id(old)]
+        if key not in versions:
+            name, number = old.name, 0
+            while versions and name in self.taken:
+                number += 1
+                name = f"{old.name}_{number}"
+            self.taken.add(name)
+            versions[key] = build(name)
+            self.library.rename(versions[key], name)
+        return versions[key]
+
+    def body(self, old: Body, *, keeps_names: bool = False) -> Body:
+        new = replace(old, calls=tuple(map(self.call, old.calls))).pruned()
+        originals = {call.outputs: call for call in old.calls}
+        untouched, calls = set(old.inputs), []
+        for call in new.calls:
+            if call.layer is None and call.bounds is None:
+                is_output = call.outputs[0] in old.outputs
+                if call.name in self.named or (is_output and (keeps_names or call.inputs[0] in untouched)):
+                    call = self.placeholder(originals[call.outputs], call)
+                elif call.inputs[0] in untouched:
+                    untouched.add(call.outputs[0])
+            calls.append(call)
+        new = replace(new, calls=tuple(calls))
+        key = tuple((id(call.layer), id(call.bounds), call.name.rpartition("/")[2]) for call in calls)
+        return replace(new, owner=self.version(old.owner, key, lambda name: _assemble(self.library, new, name)))
+
+    def placeholder(self, old: Call, new: Call) -> Call:
+        """A layer that does nothing but keep a name, and cast as the layer that it replaces did."""
+        dtype = str(old.outputs[0].dtype)
+        layer = self.version(old.layer, "gone", lambda name: self.library.api.layers.Activation("linear", dtype=dtype))
+        return replace(new, layer=layer)
+
+    def call(self, call: Call) -> Call:
+        old, edit = call.layer, self.edits.get(call) if not call.body else None
+        if call.body:
+            return self.nested(call, call.body)
+        if call.parts:
+            return self.holder(call)
+        if edit is None:
+            if is_norm(old) and stock_class(old) and not is_stock(type(old)):
+                return replace(call, layer=self.version(old, None, lambda name: stock_norm(self.library, call, name)))
+            return replace(call, layer=self.version(old, None, lambda _: self.copier.layer(old)))
+        if edit.terms and len(edit.terms) > 1:
+            inputs = tuple(call.inputs[at] for at in edit.terms)
+            add = self.version(old, edit.terms, lambda _: self.library.api.layers.Add(dtype=old.dtype_policy))
+            return replace(call, layer=add, args=(list(inputs),), kwargs={}, inputs=inputs)
+        if edit.statistics:
+            key = id(edit.statistics)
+            return replace(
+                call, layer=self.version(old, key, lambda name: stock_norm(self.library, call, name, edit.statistics))
+            )
+        if edit.weights or (edit.bounds and hasattr(old, "bias")):
+            return replace(call, layer=self.reweighted(old, edit), bounds=edit.bounds)
+        source = call.inputs[edit.terms[0] if edit.terms else 0]
+        if not (edit.bypassed or edit.terms or edit.bounds):  # Dropped, but another output of its model needs it.
+            return replace(call, layer=self.version(old, None, lambda _: self.copier.layer(old)))
+        new = replace(call, layer=None, args=(source,), kwargs={}, inputs=(source,), bounds=edit.bounds)
+        return self.placeholder(call, new) if source.dtype != call.outputs[0].dtype else new
+
+    def reweighted(self, old: Any, edit: _Edit) -> Any:
+        def build(name: str) -> Any:
+            change = without_activation(self.library, old, Change()) if edit.bounds else Change()
+            for stage, new in edit.weights:
+                assert stage.store
+                stage.store(new, change)
+            prefix = "" if name == old.name else f"{name}/"
+            return Copier(self.library, _replay, change, prefix).layer(old, as_stock=True)
+
+        weights = tuple(
+            (stage.role, new.kernel, new.bias is not None and new.bias.tobytes()) for stage, new in edit.weights
+        )
+        return self.version(old, (weights, edit.bounds is None), build)
+
+    def nested(self, call: Call, body: Body) -> Call:
+        if kind_of(body.owner) != "TimeDistributed":
+            new = self.body(body)
+            return replace(call, layer=new.owner, body=new)
+        inner = self.call(body.calls[0])
+        new = replace(body, calls=(inner,))
+        if inner.layer is None and inner.bounds is None:
+            return replace(call, layer=None, args=call.inputs, kwargs={}, body=new)
+
+        def build(name: str) -> Any:
+            wrapped = _as_layer(self.library, inner)
+            return self.library.api.layers.TimeDistributed(wrapped, name=name, dtype=call.layer.dtype_policy)
+
+        return replace(call, layer=self.version(call.layer, (id(inner.layer), id(inner.bounds)), build), body=new)
+
+    def holder(self, call: Call) -> Call:
+        """A copy of a layer that calls functional parts, with the new parts in their places."""
+        parts = tuple(self.body(part, keeps_names=True) for part in call.parts)
+        if call.parts[0].owner is call.layer:
+            return replace(call, layer=parts[0].owner, parts=parts)
+        copier = Copier(self.library, _replay)
+        copier.copies.update({id(old.owner): new.owner for old, new in zip(call.parts, parts, strict=True)})
+        return replace(call, layer=self.version(call.layer, None, lambda _: copier.layer(call.layer)), parts=parts)
+
+
+def _apply(library: Library, call: Call, values: list[Any]) -> list[Any]:
+    if call.layer is not None:
+        values = invoke(library, call, values)
+    if call.bounds is None:
+        return values
+    return [clamped(library, values[0], call.bounds, call.outputs[0].dtype)]
+
+
+def _as_layer(library: Library, call: Call) -> Any:
+    """Where only a layer will do, bare ops go in a small functional model."""
+    if call.bounds is None:
+        return call.layer
+    (source,) = call.inputs
+    x = library.api.Input(shape=source.sizes[1:], dtype=str(source.dtype))
+    name = call.name.rpartition("/")[2]
+    return library.api.Model(x, _apply(library, call, [x])[0], name=name)
+
+
+def _assemble(library: Library, body: Body, name: str) -> Any:
+    old = body.owner
+    if isinstance(old, library.api.Sequential):
+        layers = [_as_layer(library, call) for call in body.calls if call.layer is not None or call.bounds]
+        model = library.sequential(old, layers, name)
+    else:
+        values: dict[Slot, Any] = dict(zip(body.inputs, map(library.input_like, old.inputs), strict=True))
+        for call in body.calls:
+            results = _apply(library, call, [values[slot] for slot in call.inputs])
+            values.update(zip(call.outputs, results, strict=True))
+        inputs, outputs = (
+            library.tree.pack_sequence_as(structure, [values[slot] for slot in slots])
+            for structure, slots in zip(library.structures(old), (body.inputs, body.outputs), strict=True)
+        )
+        model = library.api.Model(inputs, outputs, name=name)
+    # The public setter would overwrite each layer's own flag.
+    model._trainable = old.trainable
+    model._dtype_policy = old.dtype_policy
+    return model
