@@ -119,7 +119,7 @@ def naming(*paths: Path) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if not any(re.search(rf"(?<![^\s'\"(]){re.escape(str(path))}(?![\w.-])", str(error)) for path in paths):
+        if not any(_names(str(error), str(path)) for path in paths):
             error.args = (f"{label}: {error}",)
         raise
     except OSError as error:
@@ -135,6 +135,13 @@ def _failing_as(verdict: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"{verdict}: {str(error).strip() or type(error).__name__}") from error
+
+
+def _names(message: str, path: str) -> bool:
+    """A bare word, such as a folder called "model", may be in the message by chance."""
+    if path.isalpha():
+        return message.startswith((f"{path}:", f"{path}/"))
+    return bool(re.search(rf"(?<![^\s'\"(]){re.escape(path)}(?![\w.-])", message))
 
 
 def _framework_by_suffix(path: Path) -> str | None:

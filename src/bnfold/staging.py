@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
+import filecmp
 import os
 import shutil
 import sys
@@ -34,22 +34,12 @@ def check_destination(path: Path, *, folder: bool = False) -> None:
 def staged(path: Path) -> Iterator[Path]:
     """Yield where to write a file or folder, and its companions beside it. They take their places if all goes well."""
     with tempfile.TemporaryDirectory(prefix=".bnfold-", dir=path.parent) as folder:
-        draft = Path(folder) / _draft_name(path)
+        draft = Path(folder, path.stem + path.suffix.lower())  # Frameworks know only lower-case suffixes.
         yield draft
         _flush(draft.parent)
         if path.exists():
             shutil.copymode(path, draft)
         _publish(draft, path)
-
-
-def _draft_name(path: Path) -> str:
-    """Companions are named after the draft, and an existing one may hold another model's weights: avoid its name."""
-    taken = [entry.name.lower() for entry in path.parent.iterdir() if entry.name != path.name]
-    stems = itertools.chain([path.stem], (f"{path.stem}.{number}" for number in itertools.count(1)))
-    names = (stem + path.suffix.lower() for stem in stems)
-    if not path.suffix:
-        return path.name
-    return next(name for name in names if not any(other.startswith(name.lower()) for other in taken))
 
 
 def _flush(folder: Path) -> None:
@@ -62,9 +52,12 @@ def _flush(folder: Path) -> None:
 
 def _publish(draft: Path, path: Path) -> None:
     """Companions go first, so that the model appears only once it is complete."""
-    moves = {entry: path.with_name(entry.name) for entry in draft.parent.iterdir() if entry != draft}
-    for place in moves.values():
-        if os.path.lexists(place):
+    moves = {}
+    for companion in set(draft.parent.iterdir()) - {draft}:
+        place = path.with_name(companion.name)
+        if not os.path.lexists(place):
+            moves[companion] = place
+        elif not filecmp.cmp(companion, place, shallow=False):  # Another model may need what is there.
             raise InputError(f"its companion file would overwrite {place}; choose another name")
     identity = draft.stat()
     try:

@@ -112,6 +112,7 @@ def recalibrate(
     data: o.Data,
     out: o.Out,
     exact: o.Exact = False,
+    keep: o.Keep = None,
     shapes: o.Shapes = None,
     feeds: o.Feeds = None,
     outputs: o.Outputs = None,
@@ -125,4 +126,4 @@ def recalibrate(
     from bnfold.cli import jobs
 
     job = jobs.Job([model], [data], shapes, feeds, outputs, imports, trust_code, verbose, force, json, out=out)
-    jobs.recalibrate(job, exact=exact)
+    jobs.recalibrate(job, exact=exact, keep=keep or ())

@@ -48,7 +48,7 @@ def load_arrays(path: Path) -> Array | tuple[Array, ...] | dict[str, Array]:
         if not start.startswith((_NPY, _ZIP)):
             raise InputError(_PICKLES if start[0] == 0x80 else "not an .npy or .npz file; write it with numpy.save")
         try:
-            return _numeric(np.load(path, mmap_mode="c")) if start == _NPY else _unpack(path)
+            return _numeric(np.load(path, mmap_mode="r")) if start == _NPY else _unpack(path)
         except Error:
             raise
         except Exception as error:  # A damaged header or archive fails in NumPy, zipfile, zlib or the parser.

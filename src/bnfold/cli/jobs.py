@@ -50,16 +50,16 @@ class _Work:
 def fold(job: Job, *, bench: bool, **options: Any) -> None:
     with _working(job) as work:
         work.new_model, work.result = bnfold.fold(
-            *work.models, *work.examples, target=job.out, **options, **work.request
+            work.models[0], *work.examples, target=job.out, **options, **work.request
         )
         if bench:
-            timing = bnfold.bench(*work.models, work.new_model, *work.examples, **work.request)
+            timing = bnfold.bench(work.models[0], work.new_model, *work.examples, **work.request)
             work.result = replace(work.result, timing=timing)
 
 
 def inspect(job: Job, **options: Any) -> None:
     with _working(job) as work:
-        work.result = bnfold.inspect(*work.models, *work.examples, **options, **work.request)
+        work.result = bnfold.inspect(work.models[0], *work.examples, **options, **work.request)
 
 
 def verify(job: Job) -> None:
@@ -74,9 +74,9 @@ def bench(job: Job) -> None:
         work.result = bnfold.bench(*work.models, *work.examples, **work.request)
 
 
-def recalibrate(job: Job, *, exact: bool) -> None:
+def recalibrate(job: Job, **options: Any) -> None:
     with _working(job) as work:
-        work.new_model, work.result = bnfold.recalibrate(*work.models, *work.examples, exact=exact, **work.request)
+        work.new_model, work.result = bnfold.recalibrate(work.models[0], work.examples[0], **options, **work.request)
 
 
 @contextmanager

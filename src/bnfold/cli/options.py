@@ -37,7 +37,7 @@ Keep = Annotated[list[str] | None, Option("--keep", metavar="GLOB", help="Batch 
 Exhaustive = Annotated[bool, Option("--exhaustive", help="Also remove batch norms where that saves no time.")]
 Tune = Annotated[bool, Option("--tune", help="Time the alternatives here, and take the fastest that verifies.")]
 Bench = Annotated[bool, Option("--bench", help="Time the result against the original.")]
-Exact = Annotated[bool, Option("--exact", help="Measure each batch norm with those before it already final.")]
+Exact = Annotated[bool, Option("--exact", help="On large data, take more passes to reach 1e-4, not 1%.")]
 Imports = Annotated[
     list[str] | None, Option("--import", metavar="MODULE", help="A module or .py file that defines custom layers.")
 ]

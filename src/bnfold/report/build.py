@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from bnfold.graph import Graph, Node
+from bnfold.graph import Graph, Node, Tensor
 from bnfold.measure.results import Trial, Verification
 from bnfold.plan.outcome import Plan
 from bnfold.report.data import ChannelSpread, Kept, Layer, Merged, Removed, Report
@@ -33,6 +33,7 @@ def build_report(
     fates.update((node, entry) for fold, entry in folds for node in fold.nodes)
     fates.update((node, entry) for stay, entry in stays for node in stay.nodes)
     unreadable = {stay.name: entry for stay, entry in stays if not stay.nodes}
+    fates.update((node, unreadable[node.name]) for node in graph.nodes if node.name in unreadable)
     changed = {*plan.edits.weights, *plan.edits.statistics, *plan.edits.clamps}
 
     return Report(
@@ -49,10 +50,7 @@ def build_report(
         spreads=tuple(
             ChannelSpread(spread.node.name, float(spread.before), float(spread.after)) for spread in plan.spreads
         ),
-        layers=tuple(
-            Layer(node.name, node.kind, _producers(node), fates.get(node) or unreadable.get(node.name), node in changed)
-            for node in graph.nodes
-        ),
+        layers=_layers(graph, fates, changed),
     )
 
 
@@ -60,5 +58,16 @@ def _names(nodes: Iterable[Node]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(node.name for node in nodes))
 
 
-def _producers(node: Node) -> tuple[int, ...]:
-    return tuple(dict.fromkeys(tensor.producer.position for tensor in node.inputs if tensor.producer))
+def _layers(graph: Graph, fates: Mapping[Node, Removed | Kept | Merged], changed: set[Node]) -> tuple[Layer, ...]:
+    """The nodes in order, with each of the model's inputs just before its first reader."""
+    layers: list[Layer] = []
+    rows: dict[Tensor, int] = {}
+    for node in graph.nodes:
+        for tensor in node.inputs:
+            if tensor not in rows:
+                rows[tensor] = len(layers)
+                layers.append(Layer(tensor.name, "input", (), None, False))
+        sources = tuple(dict.fromkeys(rows[tensor] for tensor in node.inputs))
+        rows.update(dict.fromkeys(node.outputs, len(layers)))
+        layers.append(Layer(node.name, node.kind, sources, fates.get(node), node in changed))
+    return tuple(layers)

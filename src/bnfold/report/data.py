@@ -48,7 +48,7 @@ class ChannelSpread:
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """One node of the original graph, for drawing."""
+    """One node or input of the original graph, for drawing."""
 
     name: str
     kind: str

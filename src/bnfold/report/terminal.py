@@ -32,9 +32,11 @@ def lines(report: Report) -> Iterator[Line]:
         [(entry.name, "; ".join(filter(None, (entry.reason, entry.remedy)))) for entry in report.kept],
         "yellow",
     )
+    # After a fold, oddities that change nothing would bury the result; the page and `inspect` have them.
+    findings = [finding for finding in report.findings if finding.serious or report.verification is None]
     yield from _table(
         ("Statistics of", "Finding"),
-        [(finding.name, ("serious: " if finding.serious else "") + finding.message) for finding in report.findings],
+        [(finding.name, ("serious: " if finding.serious else "") + finding.message) for finding in findings],
     )
     yield from _table(
         ("Tried", "Speed-up", "Outcome"),
