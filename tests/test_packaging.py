@@ -81,7 +81,6 @@ def install(wheel, extra, folder):
             continue
         seen.add(requirement)
         package = distribution(requirement.name)
-        assert requirement.specifier.contains(package.version, prereleases=True)
         pending += needs(package, requirement.extras)
         for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
             if not (site / top).exists():

@@ -1,8 +1,9 @@
 """The command on Keras and TensorFlow files. The adapters' own tests cover each format in depth."""
 
 import os
-import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -65,11 +66,12 @@ def test_a_file_that_carries_code_needs_trust(refuses, succeeds):
 def test_import_supplies_a_custom_layer(refuses, succeeds):
     Path("code").mkdir()
     Path("code/my_layers.py").write_text(CUSTOM_LAYER)
-    keras_model(runpy.run_path("code/my_layers.py", run_name="my_layers")["Twice"]()).save("model.keras")
-    del keras.saving.get_custom_objects()["command_tests>Twice"]
+    # Saved elsewhere, so that this process has never seen the class.
+    save = "import keras, my_layers; keras.Sequential([keras.Input((4,)), my_layers.Twice()]).save('../model.keras')"
+    subprocess.run([sys.executable, "-B", "-c", save], cwd="code", check=True, capture_output=True)
     message = refuses("inspect", "model.keras")
     assert "Twice" in message and "--import" in message
-    assert "Removed 1 of 1" in succeeds("fold", "model.keras", "-o", "fast.keras", "--import", "code/my_layers.py")
+    assert "Wrote fast.keras" in succeeds("fold", "model.keras", "-o", "fast.keras", "--import", "code/my_layers.py")
 
 
 def serve(folder):

@@ -92,8 +92,8 @@ def test_the_verdict_comes_first_and_the_graph_shows_each_fate(browse):
 
 def test_names_stay_text_and_nothing_is_fetched(browse):
     hostile = "\"'></title></iframe><img src=x onerror=alert(1)><script>alert(1)</script>{{7*7}}&amp;\x1b[2J\u202e"
-    script = """return {elements: all("*").map(e => e.tagName + e.getAttributeNames()), name: texts("li.changed code")[0],
-        fetched: view.performance.getEntriesByType("resource").length,
+    script = """return {elements: all("*").map(e => e.tagName + e.getAttributeNames()),
+        name: texts("li.changed code")[0], fetched: view.performance.getEntriesByType("resource").length,
         links: all("[src], a[href]").map(e => e.getAttribute("href")[0])}"""
     seen, harmless = browse(full_report(hostile), script), browse(full_report("plain"), script)
     assert seen["elements"] == harmless["elements"]
