@@ -75,7 +75,7 @@ def for_model(sample: Sample, original: Subject, other: Subject) -> Sample:
     if original.inputs is None or other.inputs is None:
         return sample
     names = [declared.name for declared in other.inputs]
-    if set(names) == set(sample.arrays):
+    if set(names) == {declared.name for declared in original.inputs}:
         return sample
     if len(names) != len(sample.arrays):
         raise InputError(f"the models take different inputs: {', '.join(sample.arrays)} and {', '.join(names)}")

@@ -153,10 +153,10 @@ def _bound(step: Step) -> Reading:
 
 
 def _prelu(step: Step) -> Reading:
-    if step.opset < 7 and step.is_constant(1) and len(step.shape(1)) == 1:
-        # Before broadcasting was defined, a vector of slopes ran along the channels.
+    if step.opset < 7:
+        # Before broadcasting was defined, the slopes were aligned with the channels.
         slope = step.constant(1).astype(np.float64)
-        return Reading(Leaky(slope.reshape((-1,) + (1,) * (len(step.shape()) - 2))))
+        return Reading(Leaky(slope.reshape(slope.shape + (1,) * (len(step.shape()) - 1 - slope.ndim))))
     position, slope = _operand(step)
     if position:
         raise Unknown

@@ -96,6 +96,8 @@ class _Flattener:
     def _define(self, names: Iterable[str], scope: _Scope) -> None:
         own = scope.names.maps[0]
         for name in names:
+            if not isinstance(name, str):
+                raise InputError(f"the name {name!r} is damaged; download or export the model again")
             if name in own:
                 raise InputError(f"the value {name!r} is defined twice; export the model again")
             unique = self.flat.fresh(scope.prefix + name) if scope.prefix or name in self.claimed else name
@@ -129,7 +131,8 @@ class _Flattener:
                 continue
             attribute = target.attribute.add()
             protos.copy_fields(value, attribute, skip=["t", "g", "graphs"])
-            attribute.name = written.name
+            if written.ref_attr_name:
+                attribute.name = str(written.name)
             if value.HasField("t"):
                 self.flat.weights.detach(value.t, attribute.t)
             for graph in protos.graphs_in(value):

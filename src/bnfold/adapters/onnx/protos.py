@@ -108,7 +108,8 @@ def rename_declared(graph: GraphProto, rename: Callable[[str], str]) -> None:
     sparse_values = (sparse.values for sparse in graph.sparse_initializer)
     entries: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse_values]
     for entry in entries:
-        entry.name = rename(entry.name)
+        if (name := rename(entry.name)) != entry.name:
+            entry.name = name
 
 
 def copy_fields(source: Any, target: Any, *, skip: Container[str]) -> None:
@@ -116,7 +117,10 @@ def copy_fields(source: Any, target: Any, *, skip: Container[str]) -> None:
     for field, value in source.ListFields():
         if field.name in skip:
             continue
-        if isinstance(value, str | bytes | int | float):
+        if isinstance(value, bytes) and field.type == field.TYPE_STRING:
+            # Protobuf reads text that is not UTF-8, such as a path in an exporter's stack trace, but will not set it.
+            setattr(target, field.name, value.decode(errors="replace"))
+        elif isinstance(value, str | bytes | int | float):
             setattr(target, field.name, value)
         else:
             getattr(target, field.name).MergeFrom(value)
@@ -145,7 +149,7 @@ def shape_of(value_type: TypeProto) -> Shape | None:
 
 def _size(dim: Any) -> Dim:
     # Paddle writes -1 for a dynamic size.
-    return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+    return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else str(dim.dim_param) or None
 
 
 def anonymous(declared: TypeProto) -> TypeProto:

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import onnx
+import ml_dtypes
+import numpy as np
 import onnxruntime as ort
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from bnfold.adapters.onnx import protos
+from bnfold.adapters.onnx import dialect, protos
 from bnfold.adapters.onnx.flat import Flat, call_key, function_key
 from bnfold.adapters.onnx.weights import Weights, is_heavy, is_stub, point, stubs
 from bnfold.errors import CannotRun, Error
 from bnfold.graph import Array
 
 _IR_VERSION = 10
-_OLDEST_OPSET = 7
 _FATAL_ONLY = 4
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
@@ -43,11 +43,15 @@ class Session:
             self._is_random = not optimised and _seed(self._model)
             self._feed: dict[str, Array] = {}
             self._files: dict[str, Array] = {}
-            self._supply(flat.weights, as_inputs=not optimised)
-            self._model = _in_supported_opset(self._model)
+            weights = Weights(ChainMap({}, flat.weights.sources))
+            dialect.move_to_supported_opset(self._model)
+            if not optimised:
+                dialect.widen_bfloat16(self._model, weights)
+            self._supply(weights, as_inputs=not optimised)
             self._session = self._start()
 
     def __call__(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
+        arrays = {name: _widened(array) for name, array in arrays.items()}
         with _running():
             # A session draws the same random numbers only on its first run.
             session = self._start() if self._is_random else self._session
@@ -79,6 +83,11 @@ class Session:
         return ort.InferenceSession(
             self._model.SerializeToString(), self._options, ["CPUExecutionProvider"], enable_fallback=False
         )
+
+
+def _widened(array: Any) -> Any:
+    is_bfloat16 = isinstance(array, np.ndarray) and array.dtype == ml_dtypes.bfloat16
+    return array.astype(np.float32) if is_bfloat16 else array
 
 
 @contextlib.contextmanager
@@ -152,20 +161,3 @@ def _options(optimised: bool) -> ort.SessionOptions:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
     return options
-
-
-def _in_supported_opset(model: ModelProto) -> ModelProto:
-    opset = protos.standard_opset(model)
-    if 0 < opset < _OLDEST_OPSET:
-        return onnx.version_converter.convert_version(model, _OLDEST_OPSET)
-    # An opset that ONNX Runtime does not know yet changes few ops, and it rejects any use of what is new in them.
-    for entry in model.opset_import:
-        if entry.domain in protos.STANDARD_DOMAINS:
-            entry.version = min(entry.version, _newest_opset())
-    return model
-
-
-@functools.cache
-def _newest_opset() -> int:
-    schemas = ort.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
-    return max(kernel.version_range[0] for kernel in schemas if kernel.domain == "")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -39,7 +39,7 @@ class ExternalModel:
 
 @dataclass(frozen=True)
 class Weights:
-    sources: dict[str, TensorProto | Array] = field(default_factory=dict)
+    sources: MutableMapping[str, TensorProto | Array] = field(default_factory=dict)
     """For each location, bytes or a tensor of the user's model."""
 
     def detach(self, source: TensorProto, target: TensorProto) -> None:
@@ -68,8 +68,8 @@ class Weights:
         self.sources[location] = source
         target.MergeFrom(TensorProto(data_type=data_type, dims=dims, metadata_props=described_like.metadata_props))
         for text in ("name", "doc_string"):
-            if described_like.HasField(text):
-                setattr(target, text, getattr(described_like, text))
+            if described_like.HasField(text) and isinstance(value := getattr(described_like, text), str):
+                setattr(target, text, value)
         point(target, location=location)
 
     def source(self, stub: TensorProto) -> TensorProto | Array:
@@ -109,7 +109,7 @@ class Weights:
         source, name = self.source(stub), stub.name
         if isinstance(source, TensorProto):
             stub.CopyFrom(source)
-            if stub.name != name:
+            if name and stub.name != name:
                 stub.name = name
         else:
             stub.ClearField("external_data")
