@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from bnfold import opening, progress
+from bnfold.epsilon import blame_epsilon
 from bnfold.errors import InputError
 from bnfold.folding import fold_and_verify
 from bnfold.measure import running
+from bnfold.measure.drift import measure_drift
 from bnfold.measure.results import Timing, Verification
 from bnfold.measure.timing import race, timing
 from bnfold.measure.verification import verify_pair
@@ -62,7 +64,7 @@ def fold(
         folded.plan,
         verification=folded.verification,
         notes=list(dict.fromkeys([*reference.subject.notes, *folded.subject.notes])),
-        findings=[finding for finding in diagnose(graph) if finding.serious],
+        findings=diagnose(graph),
         trials=trials,
     )
     return folded.subject.model, replace(report, timing=speed)
@@ -85,7 +87,8 @@ def inspect(
     framework, reference = opening.open_reference(model, examples, request)
     graph, keep = opening.read_graph(reference, keep)
     planned = plan(graph, keep=keep, exhaustive=exhaustive)
-    return build_report(framework, graph, planned, notes=reference.subject.notes, findings=diagnose(graph))
+    findings = diagnose(graph) + measure_drift(reference.subject, graph, reference.examples)
+    return build_report(framework, graph, planned, notes=reference.subject.notes, findings=findings)
 
 
 def verify(
@@ -98,7 +101,8 @@ def verify(
 ) -> Verification:
     """Whether two models compute the same function up to rounding, whoever folded them."""
     reference, other = opening.open_pair(original, candidate, examples, opening.request(feed, outputs, shape))
-    return verify_pair(reference, other)
+    verification = verify_pair(reference, other)
+    return verification if verification else blame_epsilon(reference, other, verification)
 
 
 def bench(

@@ -28,6 +28,16 @@ def test_each_batch_norm_is_listed_by_its_own_name(report):
     assert sorted(spread.name for spread in report.spreads) == ["conv0", "conv1"]
 
 
+def test_a_fold_reports_the_same_health_as_inspect():
+    model = residual_net()
+    variance = next(weight for weight in model.graph.initializer if weight.name == "stuck0.variance")
+    variance.raw_data = np.float32([0, 1, 2, 3]).tobytes()
+    folded, inspected = bnfold.fold(model)[1], bnfold.inspect(model)
+    assert folded.findings == inspected.findings
+    minor = next(finding.message for finding in folded.findings if not finding.serious)
+    assert minor in str(inspected) and minor in folded.to_html() and minor not in str(folded)
+
+
 def test_a_report_keeps_no_weights_alive(report):
     pending, seen = [report], set()
     while pending:
