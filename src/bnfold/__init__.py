@@ -7,6 +7,7 @@ from bnfold.errors import CannotRun, Error, InputError, VerificationError
 
 if TYPE_CHECKING:
     from bnfold.api import bench, fold, inspect, verify
+    from bnfold.epsilon import find_epsilon
     from bnfold.files import load, save
     from bnfold.recalibration import recalibrate
 
@@ -16,6 +17,7 @@ __all__ = [
     "InputError",
     "VerificationError",
     "bench",
+    "find_epsilon",
     "fold",
     "inspect",
     "load",
@@ -33,6 +35,7 @@ _HOMES = {
     "load": "files",
     "save": "files",
     "recalibrate": "recalibration",
+    "find_epsilon": "epsilon",
 }
 
 

@@ -67,3 +67,10 @@ def test_float16_denormals_are_ordinary_weights():
     b = NumpyBuilder(dtype=np.float16)
     (new,) = exact_plan(b, b.conv(b.norm(b.input(2), gamma=[1e-4, 1], variance=[1, 1]), 4)).edits.weights.values()
     assert denormals(new.kernel())
+
+
+def test_a_norm_that_absorbed_a_dead_channel_does_not_swamp_other_readers():
+    b = NumpyBuilder()
+    x = b.conv(b.input(3), 2)
+    y = b.relu(b.norm(b.norm(x, gamma=[1e-40, 1]), signs="positive"))
+    exact_plan(b, (b.conv(y, 2, pad=True), b.conv(x, 2)))

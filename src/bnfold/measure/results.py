@@ -36,6 +36,8 @@ class Verification:
     inputs: int
     """How many inputs the whole model ran on."""
     comparisons: tuple[Comparison, ...] = ()
+    epsilon: float | None = None
+    """After a failure of `verify`, the epsilon with which the original would equal the candidate, if one does."""
 
     def __bool__(self) -> bool:
         return self.ok

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,31 +30,38 @@ class Reference:
     examples: Sequence[Sample]
 
 
-def verify_fold(
-    reference: Reference, folded: Subject, graph: Graph, regions: Sequence[Region]
-) -> tuple[Verification, dict[Region, str]]:
-    """The verdict, and the regions that could not be compared at all, each with the cause."""
+@dataclass(frozen=True)
+class Outcome:
+    verification: Verification
+    unchecked: Mapping[Region, str]
+    """The regions that could not be compared at all, each with the cause."""
+    first_failure: tuple[Region, Comparison] | None
+
+
+def verify_fold(reference: Reference, folded: Subject, graph: Graph, regions: Sequence[Region]) -> Outcome:
     taps = {_label(tensor, "inner"): tensor for region in regions for tensor in region.checks}
     coarsest = coarsest_bit(graph)
     try:
         found, inputs = _compare_whole(reference, folded, taps, taps, coarsest)
-        cause = "the whole model's run did not show them"
+        cause = "the whole model's run says nothing about them"
     except CannotRun as error:
         found, inputs, cause = {}, 0, f"the whole model cannot be run ({error})"
-    comparisons, alone, unchecked = list(found.values()), 0, {}
-    for region in regions if all(comparison.ok for comparison in comparisons) else ():
+    alone, unchecked = 0, {}
+    for region in regions if all(comparison.ok for comparison in found.values()) else ():
         seen = [found.get(_label(tensor, "inner")) for tensor in region.checks]
         if all(comparison and comparison.informative for comparison in seen):
             continue
         progress.step(f"Verifying the region around {region.nodes[0].name}")
         try:
-            comparisons += _compare_region(reference.subject, folded, region, coarsest)
+            found |= _compare_region(reference.subject, folded, region, coarsest)
             alone += 1
         except CannotRun as error:
             if not all(comparison and not is_erratic(comparison) for comparison in seen):
                 unchecked[region] = str(error)
+    failed = {label.key: comparison for label, comparison in found.items() if not comparison.ok}
+    failures = ((region, failed[tensor]) for region in regions for tensor in region.checks if tensor in failed)
     note = f"{alone} of {len(regions)} changed regions were verified on their own, as {cause}." if alone else ""
-    return verdict(comparisons, inputs, note), unchecked
+    return Outcome(verdict(list(found.values()), inputs, note), unchecked, next(failures, None))
 
 
 def verify_pair(reference: Reference, candidate: Subject) -> Verification:
@@ -151,7 +158,7 @@ def _under_names_of(expected: Values, actual: Values) -> Values:
     return {**actual, **{label: actual[other] for label, other in zip(ours, theirs, strict=True)}}
 
 
-def _compare_region(original: Subject, folded: Subject, region: Region, coarsest: float) -> Iterable[Comparison]:
+def _compare_region(original: Subject, folded: Subject, region: Region, coarsest: float) -> dict[Label, Comparison]:
     sources = {str(index): tensor for index, tensor in enumerate(region.sources)}
 
     def runner(subject: Subject) -> Run:
@@ -166,10 +173,10 @@ def _compare_region(original: Subject, folded: Subject, region: Region, coarsest
     run = runner(original)
     inputs = [Input(name, _source_shape(tensor), tensor.dtype) for name, tensor in sources.items()]
     baseline = Baseline.of(run, running.run_generated(inputs, run), coarsest)
-    found = compare(baseline, list(map(runner(folded), baseline.samples)), lambda: run).values()
-    if len(found) < len(region.checks) or any(comparison.ok and is_erratic(comparison) for comparison in found):
+    found = compare(baseline, list(map(runner(folded), baseline.samples)), lambda: run)
+    if len(found) < len(region.checks) or any(each.ok and is_erratic(each) for each in found.values()):
         raise CannotRun("its result cannot be observed, or is random")
-    return [replace(comparison, informative=True) for comparison in found]
+    return {label: replace(comparison, informative=True) for label, comparison in found.items()}
 
 
 def _source_shape(tensor: Tensor) -> Shape:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import takewhile
 
 import numpy as np
 
 from bnfold.graph import Affine, Array, Graph, Node, Role, Statistics, Tensor
-from bnfold.plan.change import Change, compact, net
+from bnfold.plan.change import ONE, Change, compact, net
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,26 +20,32 @@ class Map:
     shift: Array
     centre: Array | None = None
     spread: Array | None = None
+    input_size: Array = field(default_factory=lambda: ONE)
+    """How large its input is, at a low estimate."""
 
     @classmethod
     def of(cls, op: Affine) -> Map:
         if op.statistics is None:
             return cls(op.scale, op.shift)
-        deviation = np.sqrt(op.statistics.variance + op.statistics.epsilon).reshape(op.scale.shape)
-        return cls(op.scale, op.shift, op.statistics.beta.reshape(op.scale.shape), np.abs(op.scale) * deviation)
+        stored = op.statistics
+        mean, variance, beta = (part.reshape(op.scale.shape) for part in (stored.mean, stored.variance, stored.beta))
+        deviation = np.sqrt(variance + stored.epsilon)
+        return cls(op.scale, op.shift, beta, np.abs(op.scale) * deviation, np.abs(mean) + deviation)
 
     def after(self, change: Change) -> Map:
         """The map that gives the same result from a changed input."""
         factor = self.scale / change.over
-        return replace(self, scale=factor * change.under, shift=net(self.shift, -factor * change.shift))
+        # Undoing a tiny scale seems to enlarge the input, but statistics only bound the size of what it made.
+        size = self.input_size * np.minimum(1, np.abs(change.over / change.under))
+        return replace(
+            self, scale=factor * change.under, shift=net(self.shift, -factor * change.shift), input_size=size
+        )
 
     def giving(self, change: Change) -> Map:
         """The map whose result is changed so."""
         assert self.centre is not None and self.spread is not None
-        factor = change.over / change.under
-        return Map(
-            self.scale * factor, change.new_from(self.shift), change.new_from(self.centre), self.spread * np.abs(factor)
-        )
+        factor, shift, centre = change.over / change.under, change.new_from(self.shift), change.new_from(self.centre)
+        return Map(self.scale * factor, shift, centre, self.spread * np.abs(factor), self.input_size)
 
     def statistics(self, old: Statistics) -> Statistics:
         """Statistics that give this map, with the old variance."""

@@ -28,8 +28,11 @@ class Precision:
 
     @property
     def widest_offset(self) -> float:
-        """Moving a tensor by this many times its size costs its other readers a third of their digits."""
-        return self.epsilon ** (-1 / 3)
+        """Moving a tensor by this many times its size costs its other readers a third of their digits.
+
+        A 16-bit float cannot spare that, and gives up two bits.
+        """
+        return 4.0 if self.epsilon > 1e-4 else self.epsilon ** (-1 / 3)
 
     def check_divisor(self, divisor: Array, layer: str) -> None:
         size = np.abs(divisor)

@@ -58,12 +58,12 @@ def splits(affine: Map, way: Way, limits: Precision) -> Iterator[Split]:
         return
     if affine.centre is None or affine.spread is None:
         dead, constant = np.abs(scale) * limits.largest <= limits.epsilon * np.abs(shift), shift
-        size, major = np.abs(scale), np.abs(scale) * _MINOR >= np.abs(scale).max()
+        major = np.abs(scale) * _MINOR >= np.abs(scale).max()
     else:
         dead, constant = affine.spread * _DEVIATIONS <= limits.epsilon * np.abs(affine.centre), affine.centre
-        size, major = affine.spread + np.abs(affine.centre - shift), affine.spread * _MINOR >= affine.spread.max()
+        major = affine.spread * _MINOR >= affine.spread.max()
     floor = float(np.abs(scale[major]).min())
-    far = np.abs(shift) > limits.widest_offset * size
+    far = np.abs(constant) > limits.widest_offset * np.abs(scale) * affine.input_size
     if way.scale is Back.ALL or not way.shift_back or not dead.any():
         yield Split(*_share(scale, shift, way), way.shift_back and bool(far.any()), floor)
     if dead.any():
