@@ -46,7 +46,7 @@ def _flush(folder: Path) -> None:
     """A full disk may show only now, and a power cut must not leave a renamed file with no contents."""
     for written in folder.rglob("*"):
         if written.is_file():
-            with written.open("rb+") as file:
+            with written.open("rb+" if os.access(written, os.W_OK) else "rb") as file:  # Windows needs the first.
                 os.fsync(file.fileno())
 
 
