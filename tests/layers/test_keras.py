@@ -146,7 +146,9 @@ def test_the_callback_leaves_frozen_layers():
 def test_the_weight_average_follows_the_schedule_and_is_recalibrated(averaging):
     batches, model, history = reference.batches(12), network(BatchNorm()), []
     x = np.concatenate(batches)
-    record = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: history.append(model.get_weights()[0]))
+    record = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: history.append(model.get_weights()[0])
+    )
     fit(model, batches, callbacks=[record, WeightAverage(x, averaging=averaging, decay=0.5)])
     np.testing.assert_allclose(model.get_weights()[0], reference.weight_average(history, averaging, 0.5), atol=1e-6)
     np.testing.assert_allclose(stored(model.layers[1]), true_statistics(model, x), 1e-5)

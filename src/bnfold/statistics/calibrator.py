@@ -9,13 +9,23 @@ from typing import Any, Protocol, TypeVar
 import ml_dtypes
 import numpy as np
 
-from bnfold.graph import Array
+from bnfold.graph import Array, Graph
 from bnfold.statistics.batches import Batch
 from bnfold.statistics.moments import Moments
 
 T = TypeVar("T")
+_TINY = 1e-30
 Visit = Callable[[str, Moments], None]
 """Told of a batch norm's input just before the layer is applied, and free to store new statistics in it."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """The options of `recalibrate` that an adapter must honour or refuse."""
+
+    inplace: bool = False
+    forward: Callable[[Any, Any], object] | None = None
+    distributed: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +42,11 @@ class Stored:
         return float(ml_dtypes.finfo(self.dtype).eps)
 
     @property
+    def spread(self) -> Array:
+        """The square of what the layer divides by."""
+        return self.variance + max(self.epsilon, _TINY)
+
+    @property
     def usable(self) -> bool:
         return bool((np.isfinite(self.mean) & np.isfinite(self.variance) & (self.variance >= 0)).all())
 
@@ -44,7 +59,7 @@ class Stored:
 
         The mean's is given less `rounding` times the mean, for one that is too far from zero to be stored any better.
         """
-        spread = measured.variance + max(self.epsilon, 1e-30)
+        spread = measured.variance + max(self.epsilon, _TINY)
         mean_gap = (abs(self.mean - measured.mean) - rounding * abs(measured.mean)) / np.sqrt(spread)
         return float(np.maximum(mean_gap, abs(self.variance - measured.variance) / spread).max())
 
@@ -59,6 +74,10 @@ class Calibrator(Protocol):
     @property
     def skipped(self) -> Mapping[str, str]:
         """Other batch norms, and why each cannot be recalibrated."""
+
+    @property
+    def graph(self) -> Graph | None:
+        """The model's graph, if it had to be read. It may show batch norms whose statistics cannot be told apart."""
 
     @property
     def notes(self) -> Sequence[str]: ...

@@ -1,18 +1,21 @@
-"""What the stored statistics alone say about a model's training."""
+"""What the stored statistics say about a model's training, alone and beside real samples."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bnfold.graph import Affine, Array, Graph, Statistics
+from bnfold.statistics.moments import Moments
 from bnfold.statistics.schedule import is_initial
 
 _NEGLIGIBLE = 1e-8
 """A variance below this is a constant input, unless epsilon shows that the layer works at so small a scale."""
 _LARGE_SHARE = 0.1
+_NOTABLE, _SERIOUS = 0.25, 0.7
+"""Drifts, beyond what chance gives: in deviations for a mean, and as the log of a ratio for a deviation."""
 _RECALIBRATE = "recalibrate the model on real data"
 
 
@@ -75,3 +78,39 @@ def _examine(name: str, stored: Statistics) -> Iterator[Finding]:
 
 def _count(channels: Array) -> str:
     return f"{channels.sum()} of {channels.size} channels"
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A batch norm's input on the user's samples."""
+
+    name: str
+    stored: Statistics
+    moments: Moments
+    samples: int
+
+
+def drifts(observations: Sequence[Observation]) -> list[Finding]:
+    """Each batch norm that is farther from the samples than chance explains; if there is none, the farthest."""
+    findings, nearest = [], []
+    for each in observations:
+        with np.errstate(all="ignore"):
+            stored, seen = (np.sqrt(part.variance + each.stored.epsilon) for part in (each.stored, each.moments))
+            shift = float(np.median(abs(each.moments.mean - each.stored.mean) / stored))
+            stretch = float(np.median(abs(np.log(seen / stored))))
+        if each.moments.count < 2 or not np.isfinite(shift + stretch):
+            continue
+        distance = (
+            f"in its median channel the mean is off by {shift:.2g} deviations, and the deviation by a factor of "
+            f"{np.exp(stretch):.3g}"
+        )
+        samples = f"the {each.samples:,} sample{'s' * (each.samples != 1)} given"
+        # The values of one image are far from independent, so chance is judged by the number of samples.
+        excess = max(shift, stretch) - 2 / np.sqrt(each.samples)
+        if excess > _NOTABLE:
+            message = f"{each.name} does not match {samples}: {distance}. If they are typical, {_RECALIBRATE}."
+            findings.append(Finding(each.name, "drift", message, bool(excess > _SERIOUS)))
+        else:
+            message = f"No batch norm is clearly off on {samples}. The farthest is {each.name}: {distance}."
+            nearest.append((excess, Finding(each.name, "drift", message, False)))
+    return findings or [finding for _, finding in sorted(nearest, key=lambda entry: entry[0])[-1:]]

@@ -25,12 +25,16 @@ class Moments:
     """The sum of squared distances from the mean."""
 
     @classmethod
+    def none(cls, channels: int) -> Moments:
+        return cls(0, np.zeros(channels), np.zeros(channels))
+
+    @classmethod
     def of(cls, values: Array, axis: int) -> Moments:
         """Over every axis but that of the channels."""
         axis %= values.ndim
         channels, inner = values.shape[axis], math.prod(values.shape[axis + 1 :])
         if not values.size:
-            return cls(0, np.zeros(channels), np.zeros(channels))
+            return cls.none(channels)
         rows = values.reshape(-1, channels, inner)
         step = max(1, _BLOCK // (channels * inner))
         with np.errstate(invalid="ignore", over="ignore"):

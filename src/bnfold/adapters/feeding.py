@@ -1,0 +1,176 @@
+"""From a user's data set, with or without labels, to the batches that a model takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bnfold.adapters.binding import bind, fits
+from bnfold.adapters.protocol import Input
+from bnfold.errors import InputError
+from bnfold.graph import Array
+from bnfold.statistics.batches import Batch
+
+_SLICE_VALUES = 1 << 18
+
+
+def examples(data: Any, multiple: int = 1) -> Iterator[Any]:
+    """The batches of an iterable; or slices of an array, or of a tuple or dict of them, in a multiple of rows."""
+    if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or _is_indexed(data)):
+        raise InputError(
+            f"the data is a {type(data).__name__}: pass an array, a loader, a dataset or a list of batches"
+        )
+    if isinstance(data, tuple | Mapping) or hasattr(data, "shape"):
+        yield from _slices(data, multiple)
+    elif hasattr(data, "cardinality") and data.cardinality() == -1:  # tf.data's INFINITE
+        raise InputError("the dataset repeats for ever: pass dataset.take(n)")
+    elif hasattr(data, "on_epoch_end") and getattr(data, "num_batches", 0) is None:  # Keras's PyDataset
+        raise InputError("the dataset goes on for ever: pass itertools.islice(dataset, n)")
+    elif isinstance(data, Iterable):
+        yield from data
+    else:
+        yield from (data[index] for index in range(len(data)))
+
+
+def _is_indexed(data: Any) -> bool:
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__")
+
+
+def _slices(data: Any, multiple: int) -> Iterator[Any]:
+    shapes: list[tuple[int, ...]] = []
+    _each_array(data, lambda array: shapes.append(tuple(array.shape)))
+    lengths = {shape[0] for shape in shapes}
+    if len(lengths) != 1:
+        raise InputError(
+            f"the data's arrays must hold a sample in each row, but their shapes are {shapes}: to give batches, use a list"
+        )
+    rows = _SLICE_VALUES // max(1, sum(math.prod(shape[1:]) for shape in shapes))
+    step = max(1, max(rows, 4) // multiple) * multiple
+    for start in range(0, lengths.pop(), step):
+        yield _each_array(data, lambda array, rows=slice(start, start + step): array[rows])  # type: ignore[misc]
+
+
+def _each_array(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: _each_array(value, change) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        return tuple(_each_array(value, change) for value in tree)
+    return change(tree) if len(getattr(tree, "shape", ())) else tree
+
+
+def without_labels(example: Any, inputs: int, notes: list[str]) -> Any:
+    """The inputs of `x`, `(x, y)`, `(x1, x2, y)`, `((x1, x2), y)` or `({...}, y)`: a dict, or a tuple of values."""
+    if isinstance(example, Mapping):
+        return example
+    if not isinstance(example, tuple | list) or not example or isinstance(example[0], int | float):
+        return (example,)
+    if isinstance(example[0], Mapping):
+        return example[0]
+    if isinstance(example[0], tuple | list) and inputs > 1:
+        return tuple(example[0])
+    if len(example) > inputs:
+        note = f"Of the {len(example)} items in a batch, the last {len(example) - inputs} were taken for labels."
+        if note not in notes:
+            notes.append(note)
+    return tuple(example[:inputs])
+
+
+def sole_input(example: Mapping[str, Any], suits: Callable[[Any], bool], name: str) -> Any:
+    """The one entry of a dict that can be the model's one input, when none has its name."""
+    keys = list(example) if len(example) == 1 else [key for key, value in example.items() if suits(value)]
+    if len(keys) != 1:
+        raise InputError(f"a batch holds {', '.join(map(repr, example))}: name the model's input {name!r} among them")
+    return example[keys[0]]
+
+
+def declared_batches(data: Any, inputs: Sequence[Input], notes: list[str]) -> Iterator[Batch]:
+    """For a model that declares its inputs: their arrays in order, cut to its batch size if that is fixed."""
+    sizes = {declared.shape[0] for declared in inputs if declared.shape}
+    fixed = size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else None
+    if isinstance(data, list) and len(data) == len(inputs) > 1 and all(hasattr(each, "shape") for each in data):
+        data = tuple(data)  # An array for each input, as Keras's `fit` takes them.
+    if fixed:
+        inputs = [replace(each, shape=(None, *each.shape[1:])) if each.shape else each for each in inputs]
+    for example in examples(data, fixed or 1):
+        batch = Batch(tuple(bind(_chosen(example, inputs, notes), inputs).arrays.values()))
+        if not fixed or batch.rows == fixed:
+            yield batch
+        elif batch.rows % fixed:
+            raise InputError(f"the model takes {fixed} samples at a time: give it batches in a multiple of {fixed}")
+        else:
+            for start in range(0, batch.rows, fixed):
+                yield Batch(tuple(array[start : start + fixed] if array.ndim else array for array in batch.arrays))
+
+
+def _chosen(example: Any, inputs: Sequence[Input], notes: list[str]) -> Any:
+    given = without_labels(example, len(inputs), notes)
+    if not isinstance(given, Mapping):
+        return given
+    if all(declared.name in given for declared in inputs):
+        return tuple(given[declared.name] for declared in inputs)
+    if len(inputs) > 1:
+        return given
+    shape = inputs[0].shape
+    return (sole_input(given, lambda value: shape is None or fits(np.shape(value), shape), inputs[0].name),)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Where a batch's next array goes, and what the adapter noted about it."""
+
+    tag: Hashable
+
+
+@dataclass(frozen=True)
+class _Branch:
+    kind: type
+    keys: tuple[Any, ...]
+    members: tuple[Hashable, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Object:
+    """A part of a batch that is no array, and equal to no other."""
+
+    value: Any
+
+
+ToArray = Callable[[Any], tuple[Array, Hashable] | None]
+"""Gives a tensor's array and a tag, and None for anything else."""
+FromArray = Callable[[Array, Any], Any]
+
+
+def pack(example: Any, to_array: ToArray) -> Batch:
+    """Any example as a batch."""
+    arrays: list[Array] = []
+    context = _outline(example, to_array, arrays)
+    return Batch(tuple(arrays), context)
+
+
+def _outline(value: Any, to_array: ToArray, arrays: list[Array]) -> Hashable:
+    if type(value) in (dict, tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        keys, members = (tuple(value), value.values()) if isinstance(value, dict) else ((), value)
+        return _Branch(type(value), keys, tuple(_outline(member, to_array, arrays) for member in members))
+    if converted := to_array(value):
+        arrays.append(converted[0])
+        return _Slot(converted[1])
+    return value if isinstance(value, int | float | str | None) else _Object(value)
+
+
+def unpack(batch: Batch, from_array: FromArray) -> Any:
+    return _filled(batch.context, from_array, iter(batch.arrays))
+
+
+def _filled(part: Any, from_array: FromArray, arrays: Iterator[Array]) -> Any:
+    if isinstance(part, _Slot):
+        return from_array(next(arrays), part.tag)
+    if isinstance(part, _Branch):
+        members = [_filled(member, from_array, arrays) for member in part.members]
+        if part.kind is dict:
+            return dict(zip(part.keys, members, strict=True))
+        return getattr(part.kind, "_make", part.kind)(members)
+    return part.value if isinstance(part, _Object) else part
