@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from bnfold.graph.ops import Array, Clamp, Statistics
-from bnfold.graph.structure import Node
+from bnfold.graph.structure import Node, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,8 @@ class Edits:
     """Sums, all of weight 1, that keep only the inputs at these positions. With one left, the sum is bypassed."""
     dropped: set[Node] = field(default_factory=set)
     """Nodes of merged branches, which nothing reads any more. None of them is in another edit."""
+    changed: set[Tensor] = field(default_factory=set)
+    """Tensors that may now hold other values. Every other one that stays keeps its value."""
 
     def nodes(self) -> set[Node]:
         return {*self.weights, *self.statistics, *self.clamps, *self.bypassed, *self.terms, *self.dropped}

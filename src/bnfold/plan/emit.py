@@ -14,7 +14,7 @@ from bnfold.plan.precision import precision
 
 
 def edits_of(draft: Draft) -> Edits:
-    edits = Edits(bypassed=draft.bypassed - draft.dropped, dropped=set(draft.dropped))
+    edits = Edits(bypassed=draft.bypassed - draft.dropped, dropped=set(draft.dropped), changed=set(draft.changed))
     edits.terms = {node: kept for node, kept in draft.terms.items() if node not in draft.dropped}
     edits.clamps = {node: _storable(node, clamp) for node, clamp in draft.clamps.items()}
     for node, affine in draft.maps.items():
