@@ -1,0 +1,87 @@
+"""TensorFlow's own batch-norm ops, the signs of one that is spelled out, and the names that users know them by."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from bnfold.adapters.tensorflow.constants import IDENTITIES, Constants
+from bnfold.adapters.tensorflow.dropout import ADDS
+from bnfold.adapters.tensorflow.operations import Operation, Operations, Ref, origin
+from bnfold.adapters.tensorflow.site import Reading, Surroundings, channel_axis, require
+from bnfold.graph import Affine, Statistics
+
+FUSED = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})
+GLOBAL = "BatchNormWithGlobalNormalization"
+ROOTS = frozenset({"Rsqrt", "Sqrt", "Pow"})
+_RESHAPES = IDENTITIES | {"Reshape", "Squeeze", "ExpandDims", "Cast"}
+_OWN_SCOPES = re.compile(
+    r"(/(cond|batchnorm|FusedBatchNorm(V\d)?|BatchNormWithGlobalNormalization)(_\d+)?(_folded)?)+$"
+)
+
+
+def parameters(operation: Operation) -> tuple[str, ...]:
+    """The order of a native batch norm's inputs after the first."""
+    return ("mean", "variance", "beta", "gamma") if operation.kind == GLOBAL else ("gamma", "beta", "mean", "variance")
+
+
+def native(operation: Operation, around: Surroundings) -> Reading:
+    is_global = operation.kind == GLOBAL
+    require(is_global or not operation["is_training"])
+    require(not any(around.readers.get(Ref(operation.name, port)) for port in range(1, 6)))
+    rank = len(around.shape(operation.output))
+    axis = rank - 1 if is_global else channel_axis(operation, rank)
+    values = {
+        name: around.value(ref).astype(np.float64)
+        for name, ref in zip(parameters(operation), operation.inputs[1:], strict=True)
+    }
+    require(len({value.shape for value in values.values()}) == 1 and values["mean"].ndim == 1 and values["mean"].size)
+    if is_global and not operation["scale_after_normalization"]:
+        values["gamma"] = np.ones_like(values["gamma"])
+    statistics = Statistics(**values, epsilon=operation["variance_epsilon" if is_global else "epsilon"])
+    return Reading(Affine.from_statistics(statistics, axis, rank), operation.inputs[:1])
+
+
+def uses_stored_statistics(operation: Operation, constants: Constants) -> bool:
+    if operation.kind in FUSED:
+        return not operation["is_training"] and operation.inputs[4] in constants
+    if operation.kind == GLOBAL:
+        return operation.inputs[2] in constants
+    return operation.kind in ROOTS and operation.output in constants
+
+
+def uses_batch_statistics(operation: Operation, operations: Operations, constants: Constants) -> bool:
+    if operation.kind in FUSED:
+        if operation["is_training"]:
+            # Keras runs a layer norm as this op, with the rows as channels and so a gamma whose length is computed.
+            return operations[operation.inputs[1].node].kind != "Fill" or operation["data_format"] != b"NCHW"
+        return _is_over_batch(operation.inputs[4], operations, constants)
+    if operation.kind == GLOBAL:
+        return _is_over_batch(operation.inputs[2], operations, constants)
+    if operation.kind not in ROOTS:
+        return False
+    padded = operations[origin(operations, operation.inputs[0], _RESHAPES).node]
+    return padded.kind in ADDS and any(_is_over_batch(ref, operations, constants) for ref in padded.inputs)
+
+
+def _is_over_batch(variance: Ref, operations: Operations, constants: Constants) -> bool:
+    """A mean over axis 0, of squares or less a square; or what a fused op measured."""
+    ref = origin(operations, variance, _RESHAPES)
+    if operations[ref.node].kind == "Sub":
+        ref = origin(operations, operations[ref.node].inputs[0], _RESHAPES)
+    source = operations[ref.node]
+    if source.kind == "Mul":  # The oldest tf.nn.moments divides a sum by the count.
+        source = operations[source.inputs[0].node]
+    axes = constants.get(source.inputs[1]) if source.kind in ("Mean", "Sum") and ref not in constants else None
+    return (axes is not None and 0 in axes) or (source.kind in FUSED and ref.port > 0)
+
+
+def candidate_names(members: Sequence[str]) -> list[str]:
+    """What to call a batch norm made of these nodes, best first: the user's scope, TensorFlow's, the last node."""
+    last = members[-1]
+    scope = last.rpartition("/")[0]
+    is_scoped = len(members) > 1 and scope and all(name.startswith(f"{scope}/") for name in members)
+    full = scope if is_scoped else last
+    return [_OWN_SCOPES.sub("", full), full, last]

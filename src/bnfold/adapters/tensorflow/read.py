@@ -1,0 +1,206 @@
+"""From a frozen graph to the planner's."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bnfold.adapters.tensorflow import handbuilt, norms
+from bnfold.adapters.tensorflow.constants import IDENTITIES, Constants
+from bnfold.adapters.tensorflow.dropout import INPUTS
+from bnfold.adapters.tensorflow.freeze import Frozen
+from bnfold.adapters.tensorflow.operations import Operation, Ref, output_count
+from bnfold.adapters.tensorflow.shapes import SHAPE_READERS, Spec
+from bnfold.adapters.tensorflow.site import FLOATS, Reading, Surroundings, Unknown, require
+from bnfold.adapters.tensorflow.translate import translate
+from bnfold.graph import Affine, Costs, Graph, Leaky, Node, Opaque, Refusal, Role, Tensor
+
+# Grappler fuses a ReLU into the conv before it, but not a Maximum, whose broadcast is also slower than a batch norm.
+COSTS = Costs(one_sided_clamp_pays=False, two_sided_clamp_pays=False)
+
+_OUTPUT = "is an output of the model"
+_IN_CONTROL_FLOW = "lies in a loop, or in a branch that is chosen at run time"
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a node was read from."""
+
+    operation: Operation
+    detail: Any = None
+
+
+def read(frozen: Frozen, specs: Mapping[Ref, Spec]) -> Graph:
+    return _Reader(frozen, specs).read()
+
+
+def _surroundings(frozen: Frozen, specs: Mapping[Ref, Spec]) -> Surroundings:
+    readers: dict[Ref, list[Operation]] = defaultdict(list)
+    exposed = {ref.node for ref in frozen.outputs}
+    for operation in frozen.operations.values():
+        exposed.update(operation.controls)
+        for ref in () if operation.kind in SHAPE_READERS else operation.inputs:
+            readers[ref].append(operation)
+    return Surroundings(frozen.operations, Constants(frozen.operations.values()), specs, readers, frozenset(exposed))
+
+
+class _Reader:
+    def __init__(self, frozen: Frozen, specs: Mapping[Ref, Spec]) -> None:
+        self._frozen = frozen
+        self._around = _surroundings(frozen, specs)
+        self._graph = Graph(COSTS)
+        self._tensors: dict[Ref, Tensor] = {}
+        self._ports: dict[str, set[int]] = defaultdict(set)
+        for ref in (*self._around.readers, *frozen.outputs):
+            self._ports[ref.node].add(ref.port)
+        self._loop_depths: dict[str, int] = {}
+        self._normalised: set[str] = set()
+        """The root of a computed variance, and the steps after it up to the gamma and beta of a layer norm."""
+        self._norms: list[tuple[list[str], Node | Refusal]] = []
+
+    def read(self) -> Graph:
+        composites, swallowed = self._composites()
+        for name, operation in self._frozen.operations.items():
+            self._track(operation)
+            if operation.output in self._around.constants or (name in swallowed and not self._loop_depths[name]):
+                continue
+            if operation.kind in INPUTS:
+                self._tensor(operation.output)
+                continue
+            try:
+                require(not self._loop_depths[name])
+                self._add(operation, [composites[name]] if name in composites else self._translate(operation))
+            except Unknown as unknown:
+                self._add_opaque(operation, unknown.refusal)
+        for ref in self._frozen.outputs:
+            if ref in self._tensors:
+                self._tensors[ref].pinned = Refusal(f"{ref} {_OUTPUT}")
+        self._name_norms()
+        self._list_norms_in_functions()
+        return self._graph
+
+    def _composites(self) -> tuple[dict[str, Reading], set[str]]:
+        """Readings that span several operations, by the name of the last; and the names of the others."""
+        found, swallowed = {}, set()
+        for reading in handbuilt.find(self._around):
+            *inner, last = reading.detail.members
+            if self._is_float(last.output):
+                found[last.name] = reading
+                swallowed.update(member.name for member in inner)
+        for operation in self._frozen.operations.values():
+            if operation.kind == "Maximum" and (leak := self._leak(operation)) and leak[0] not in found:
+                swallowed.add(leak[0])
+                found[operation.name] = leak[1]
+        return found, swallowed
+
+    def _leak(self, maximum: Operation) -> tuple[str, Reading] | None:
+        """TensorFlow 1 writes a leaky ReLU as `max(slope * x, x)`."""
+        around = self._around
+        for scaled, data in (maximum.inputs, maximum.inputs[::-1]):
+            product = around.operations[scaled.node]
+            if (
+                product.kind == "Mul"
+                and data in product.inputs
+                and around.sole_reader(product)
+                and self._is_float(data)
+            ):
+                slope = around.constants.get(product.inputs[product.inputs[0] == data])
+                if slope is not None and slope.ndim == 0 and 0 <= slope <= 1 and data not in around.constants:
+                    return product.name, Reading(Leaky(slope.astype(float)), (data,))
+        return None
+
+    def _track(self, operation: Operation) -> None:
+        kind, needs = operation.kind, [*(ref.node for ref in operation.inputs), *operation.controls]
+        depth = max((self._loop_depths.get(name, 0) for name in needs), default=0)
+        self._loop_depths[operation.name] = depth + kind.endswith("Enter") - kind.endswith("Exit")
+        if operation.output in self._around.constants:
+            return
+        varying = [ref.node for ref in operation.inputs if ref not in self._around.constants]
+        starts = kind in norms.ROOTS or (kind in norms.FUSED and operation["is_training"])
+        is_product = kind in ("Mul", "RealDiv") and not self._normalised.isdisjoint(varying)
+        follows = kind in IDENTITIES | {"Reshape", "Cast", "Transpose"} and operation.inputs[0].node in self._normalised
+        if starts or is_product or follows:
+            self._normalised.add(operation.name)
+
+    def _is_float(self, ref: Ref) -> bool:
+        spec = self._around.specs.get(ref, Spec())
+        return spec.dtype in FLOATS and spec.shape is not None
+
+    def _translate(self, operation: Operation) -> list[Reading]:
+        require(self._is_float(operation.output))
+        readings = translate(operation, self._around)
+        dtype = self._around.specs[operation.output].dtype
+        for ref in (ref for reading in readings for ref in reading.inputs):
+            require(ref not in self._around.constants and self._around.specs.get(ref, Spec()).dtype == dtype)
+        op, data = readings[0].op, readings[0].inputs[0]
+        require(not (isinstance(op, Affine) and op.role is Role.ARITHMETIC and data.node in self._normalised))
+        return readings
+
+    def _tensor(self, ref: Ref) -> Tensor:
+        spec = self._around.specs.get(ref, Spec())
+        self._tensors[ref] = Tensor(str(ref), spec.shape, spec.dtype, source=ref)
+        return self._tensors[ref]
+
+    def _add(self, operation: Operation, readings: Sequence[Reading]) -> None:
+        for port, reading in enumerate(readings):
+            inputs = [self._tensors[ref] for ref in reading.inputs]
+            output = self._tensor(Ref(operation.name, port))
+            node = self._graph.add(
+                operation.name, operation.kind, reading.op, inputs, [output], source=Source(operation, reading.detail)
+            )
+            if isinstance(reading.op, Affine) and reading.op.role is Role.NORM:
+                members = reading.detail.members if reading.detail else [operation]
+                self._norms.append((norms.candidate_names([member.name for member in members]), node))
+                if not reading.detail:  # The op accepts no other shape, whatever its input declares.
+                    inputs[0].shape = output.shape
+
+    def _add_opaque(self, operation: Operation, refusal: Refusal | None) -> None:
+        reads = () if operation.kind in SHAPE_READERS else operation.inputs
+        inputs = [self._tensors[ref] for ref in reads if ref in self._tensors]
+        ports = sorted(self._ports[operation.name] | ({0} if output_count(operation) else set()))
+        outputs = [self._tensor(Ref(operation.name, port)) for port in ports]
+        self._graph.add(
+            operation.name, operation.kind, Opaque(), inputs, outputs, locked=refusal, source=Source(operation)
+        )
+        if why := self._why_unreadable(operation):
+            scope = operation.name.rpartition("/")[0] if operation.kind in norms.ROOTS else ""
+            self._norms.append((norms.candidate_names([scope or operation.name]), why))
+
+    def _why_unreadable(self, operation: Operation) -> Refusal | None:
+        """For a batch norm that is no affine op; None for anything else."""
+        if norms.uses_batch_statistics(operation, self._frozen.operations, self._around.constants):
+            return Refusal(
+                "it uses the statistics of each batch", "export the model for inference, or --feed its mode flag"
+            )
+        if operation.kind != norms.GLOBAL and (operation.kind not in norms.FUSED or operation["is_training"]):
+            return None
+        if self._loop_depths[operation.name] or any(self._is_switched(ref) for ref in operation.inputs[1:]):
+            return Refusal(f"it {_IN_CONTROL_FLOW}", "pin the input that chooses with --feed")
+        if all(ref in self._around.constants for ref in operation.inputs[1:]):
+            return Refusal("its other outputs are read too")
+        return Refusal("its parameters are not constants")
+
+    def _is_switched(self, ref: Ref) -> bool:
+        return self._frozen.operations[ref.node].kind in ("Switch", "Merge")
+
+    def _name_norms(self) -> None:
+        uses = Counter(name for candidates, _ in self._norms for name in set(candidates))
+        for candidates, norm in self._norms:
+            name = next((name for name in candidates if uses[name] == 1), candidates[-1])
+            if isinstance(norm, Node):
+                norm.name = name
+            else:
+                self._graph.unreadable.append((name, norm))
+
+    def _list_norms_in_functions(self) -> None:
+        library = self._frozen.library
+        for caller in self._frozen.operations.values():
+            names = [
+                f"{caller.name}/{norms.candidate_names([operation.name])[0]}"
+                for function in library.reachable([caller])
+                for operation in library.body(function).operations.values()
+                if operation.kind in norms.FUSED or operation.kind == norms.GLOBAL
+            ]
+            self._graph.unreadable += [(name, Refusal(f"it {_IN_CONTROL_FLOW}")) for name in dict.fromkeys(names)]
