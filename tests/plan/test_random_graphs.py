@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bnfold.plan import plan
-from tests.plan.interpreter import error
+from tests.plan.interpreter import error, run
 from tests.plan.random_graphs import random_graph
 
 BLOCK = 60
@@ -28,3 +28,13 @@ def test_rounds_no_worse_than_verification_allows(dtype, margin):
         b = random_graph(seed, dtype)
         rounding = max(error(b, None, dtype), np.finfo(dtype).eps)
         assert error(b, plan(b.graph, exhaustive=seed % 2 == 0), dtype) <= margin * rounding, seed
+
+
+def test_only_the_tensors_listed_as_changed_change():
+    for seed in range(2 * BLOCK):
+        b = random_graph(seed)
+        edits = plan(b.graph, exhaustive=True).edits
+        before, after = run(b.graph, b.feeds), run(b.graph, b.feeds, edits)
+        for tensor in after.keys() - edits.changed - {node.output for node in edits.dropped}:
+            size = max(np.abs(before[tensor]).max(), 1e-3)
+            assert np.abs(after[tensor] - before[tensor]).max() < 1e-9 * size, (seed, tensor.name)
