@@ -83,7 +83,7 @@ def test_a_pb_that_is_really_a_saved_models_folds_in_place(refuses, succeeds):
     expected = serve("mon modèle")
     assert "give its folder" in refuses("fold", "mon modèle", "-o", "mon modèle/saved_model.pb", "--force")
     assert "outside it" in refuses("fold", "mon modèle", "-o", "mon modèle", "--force", "--json", "mon modèle/r.json")
-    assert "Removed 1 of 1" in succeeds("fold", "mon modèle/saved_model.pb", "-o", "mon modèle", "--force")
+    assert "Wrote mon modèle" in succeeds("fold", "mon modèle/saved_model.pb", "-o", "mon modèle", "--force")
     assert "no batch norms" in succeeds("inspect", "mon modèle/")
     np.testing.assert_allclose(serve("mon modèle"), expected, atol=1e-4)
     assert sorted(path.name for path in Path.cwd().iterdir()) == ["model.onnx", "mon modèle"]

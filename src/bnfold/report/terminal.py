@@ -10,7 +10,7 @@ from bnfold.report.text import listing, printable
 Line = tuple[str, str]
 """Text, and the Rich style in which a terminal shows it."""
 
-_WIDEST_COLUMN = 48
+_WIDEST_COLUMN = 72
 _WIDE_SPREAD = 16
 """Quantised with one range for the whole kernel, the median channel then loses four bits."""
 
