@@ -1,0 +1,110 @@
+"""Exploring a model from each method that its user can call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Hashable, Iterator, Mapping
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from bnfold.adapters.torch.paths import objects
+from bnfold.adapters.torch.paths.bytecode import Place, is_primitive, names_in
+from bnfold.adapters.torch.paths.explorer import Entry, Explorer, Scope
+from bnfold.adapters.torch.paths.facts import Facts, Output, Slot
+from bnfold.adapters.torch.paths.values import ANYTHING, UNKNOWN, Closure, Items, Known, Value, sources
+
+_ANY_KEYWORDS = Items((), UNKNOWN, ())
+_REFLECTION = frozenset(("getattr", "children", "named_children", "modules", "named_modules", "_modules"))
+
+
+def explore(root: nn.Module, recorded: Mapping[Hashable, int]) -> Facts:
+    """Explore until nothing that was taken as fixed turns out to be altered."""
+    changing: set[Hashable] = set()
+    while True:
+        explorer = Explorer(root, recorded, changing)
+        changed: set[Hashable] = set()
+        for method, place in _entries(root):
+            changed |= _enter(explorer, method, place)
+        if changed <= changing:
+            return explorer.facts
+        changing |= changed
+
+
+def _entries(root: nn.Module) -> Iterator[tuple[Known, Place]]:
+    """The call itself, and each public method or property, less those of base classes that know none of the layers."""
+    yield Known(root), Place("", f"{type(root).__name__}.forward", (0,))
+    members = {name: (kind, member) for kind in type(root).__mro__[::-1] for name, member in vars(kind).items()}
+    functions = {
+        name: (kind, function)
+        for name, (kind, member) in members.items()
+        if isinstance(function := member.fget if isinstance(member, property) else member, FunctionType)
+        and not is_primitive(kind.__module__)
+        and not kind.__module__.startswith("torch.")
+    }
+    mentions = {name: names_in(inspect.unwrap(function).__code__) for name, (_, function) in functions.items()}
+    specific = {name for name, (kind, _) in functions.items() if getattr(kind, "forward", None) not in _NO_FORWARD}
+    known = {*root._modules, *root._parameters, *root._buffers}
+    while more := {name for name in functions if name not in known and (name in specific or mentions[name] & known)}:
+        known |= more
+    for name, (_, function) in functions.items():
+        if name in known and name != "forward" and (not name.startswith("_") or name in ("__call__", "__getitem__")):
+            yield Known(MethodType(function, root)), Place.start_of(inspect.unwrap(function).__code__)
+    for name, member in vars(root).items():
+        if isinstance(member, MethodType | functools.partial) and not name.startswith("_"):
+            yield Known(member), Place("", name, (0,))
+
+
+_NO_FORWARD = (None, nn.Module.forward)
+
+
+def _enter(explorer: Explorer, method: Known, place: Place) -> set[Hashable]:
+    """Returns what the method alters. One that runs no layer, such as `init_weights`, edits the model and is no call."""
+    facts = explorer.facts
+    tables: list[dict[Any, Any]] = [facts.sites, facts.exposed, facts.written, facts.touched]
+    sizes = [len(table) for table in tables]
+    explorer.entry, explorer.scope = Entry(place), Scope("")
+    result = explorer.call(method, ANYTHING, _ANY_KEYWORDS)
+    explorer.expose(result)
+    if explorer.entry.runs_layers or (explorer.entry.calls_unread_code and not isinstance(result, Known)):
+        _run_lost(explorer)
+        return explorer.entry.changed
+    if not any(isinstance(source, Output | Slot) for source in sources(result)):
+        for table, size in zip(tables, sizes, strict=True):
+            while len(table) > size:
+                table.popitem()
+    return set()
+
+
+def _run_lost(explorer: Explorer) -> None:
+    """Whatever went out of sight may be called on anything, and so may those of its parts that some code names."""
+    entry = explorer.entry
+    called: set[Value] = set()
+    progress = None
+    while progress != (progress := (len(entry.lost), len(entry.names))):
+        for value in list(entry.lost):
+            if isinstance(value, Known):
+                explorer.lose(Items(tuple(_parts(explorer, value))))
+            is_layer = isinstance(value, Known) and id(getattr(value.item, "__self__", value.item)) in explorer.paths
+            if value not in called and (is_layer or isinstance(value, Closure)):
+                called.add(value)
+                explorer.scope = Scope("")
+                explorer.lose(explorer.call(value, Items((UNKNOWN,), UNKNOWN), _ANY_KEYWORDS))
+
+
+def _parts(explorer: Explorer, value: Known) -> Iterator[Value]:
+    item, names = value.item, explorer.entry.names
+    if isinstance(item, objects.MAPPINGS):
+        yield from objects.keywords_of(explorer, value).values
+    elif isinstance(item, objects.CONTAINERS):
+        yield from objects.items_of(explorer, value).values
+    elif isinstance(item, functools.partial):
+        yield from map(Known, (item.func, *item.args, *item.keywords.values()))
+    if isinstance(item, nn.Module):
+        own = (*item._modules, *item._parameters, *item._buffers, *explorer.methods_of(item))
+        reached = [name for name in own if name in names or (name in item._modules and names & _REFLECTION)]
+        yield from (objects.attribute(explorer, value, name) for name in reached)
+    elif not isinstance(item, type):
+        yield from (Known(part) for part in getattr(item, "__dict__", {}).values() if isinstance(part, nn.Module))

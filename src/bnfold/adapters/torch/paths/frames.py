@@ -1,0 +1,139 @@
+"""Running one function's bytecode on every path at once."""
+
+from __future__ import annotations
+
+import heapq
+import inspect
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from bnfold.adapters.torch.paths.bytecode import Instruction, decode
+from bnfold.adapters.torch.paths.instructions import STEPS, Unreadable
+from bnfold.adapters.torch.paths.values import UNBOUND, UNKNOWN, Cursor, Items, Value, join
+
+if TYPE_CHECKING:
+    from bnfold.adapters.torch.paths.explorer import Explorer
+
+_VISITS = 24
+"""How often one instruction's state may grow before the function counts as unreadable."""
+
+Moment = tuple[tuple[int, int], ...]
+"""The turn of each enclosing loop, then an instruction. Moments sort in the order in which they run."""
+
+
+@dataclass(slots=True)
+class State:
+    stack: list[Value]
+    variables: dict[str, Value]
+
+    def joined(self, other: State) -> State:
+        variables = dict(other.variables)
+        for name, value in self.variables.items():
+            variables[name] = join(value, variables.get(name, UNBOUND))
+        return State([join(a, b) for a, b in zip(self.stack, other.stack, strict=True)], variables)
+
+
+class Frame:
+    def __init__(
+        self,
+        explorer: Explorer,
+        code: CodeType,
+        namespace: dict[str, Any],
+        variables: dict[str, Value],
+        outer: Frame | None,
+        trail: Hashable,
+    ) -> None:
+        self.explorer, self.code, self.namespace, self.outer, self.trail = explorer, code, namespace, outer, trail
+        self.scope = explorer.scope
+        self.instructions = decode(code, code.co_filename)
+        self.stack: list[Value] = []
+        self.variables = variables
+        self.keywords: tuple[str, ...] = ()
+        self.index = 0
+        self.result: Value = UNBOUND
+        self.cells = {name: variables.get(name, UNBOUND) for name in (*code.co_cellvars, *code.co_freevars)}
+        """Every value that each captured variable has had, for closures that outlive the frame."""
+        self._states: dict[Moment, State] = {}
+        self._pending: list[Moment] = []
+        self._visits: Counter[Moment] = Counter()
+        if code.co_flags & inspect.CO_GENERATOR:
+            variables[".yielded"] = Items(())
+
+    @property
+    def instruction(self) -> Instruction:
+        return self.instructions[self.index]
+
+    def moment(self, index: int, stack: list[Value]) -> Moment:
+        loops = [(item.loop, item.position) for item in stack if isinstance(item, Cursor) and item.loop >= 0]
+        return (*loops, (index, 0))
+
+    def run(self) -> Value:
+        """What the function may return; `UNBOUND` if it always raises."""
+        self._run_block()
+        while self._pending:
+            moment = heapq.heappop(self._pending)
+            state = self._states[moment]
+            self.index, self.stack, self.variables = moment[-1][0], list(state.stack), dict(state.variables)
+            self._run_block()
+        self.variables = self.cells
+        return self.result
+
+    def _run_block(self) -> None:
+        while True:
+            instruction = self.instructions[self.index]
+            if instruction.handler:
+                target, height = instruction.handler
+                self.go(target, [*(self.stack + [UNKNOWN])[:height], UNKNOWN])
+            if instruction.name not in STEPS:
+                raise Unreadable(instruction.name)
+            if STEPS[instruction.name](self, instruction):
+                return
+            self.index += 1
+            if self.instructions[self.index].is_target:
+                self.go(self.index)
+                return
+
+    def go(self, index: int, stack: list[Value] | None = None) -> None:
+        """Continue at an instruction, later."""
+        state = State(list(self.stack) if stack is None else stack, dict(self.variables))
+        moment = self.moment(index, state.stack)
+        if before := self._states.get(moment):
+            self.explorer.irregular()
+            state = before.joined(state)
+            if state == before:
+                return
+        self._states[moment] = state
+        if moment not in self._pending:
+            self._visits[moment] += 1
+            if self._visits[moment] > _VISITS:
+                raise Unreadable("a loop that does not settle")
+            heapq.heappush(self._pending, moment)
+
+    def finish(self, value: Value) -> None:
+        if self.result is not UNBOUND:
+            self.explorer.irregular()
+        self.result = join(self.result, self.variables.get(".yielded", value))
+
+    def pop(self, count: int) -> tuple[Value, ...]:
+        start = len(self.stack) - count
+        values = tuple(self.stack[start:])
+        del self.stack[start:]
+        return values
+
+    def load(self, name: str) -> Value:
+        frame = self
+        while frame.outer and name in frame.code.co_freevars:
+            frame = frame.outer
+        return frame.variables.get(name, UNBOUND)
+
+    def store(self, name: str, value: Value) -> None:
+        if name in self.code.co_freevars:
+            raise Unreadable("nonlocal")
+        if isinstance(value, Items) and value.origins and not value.values and not value.rest:
+            value = UNKNOWN  # An empty list is there to be filled; knowing that at once saves a second pass.
+        if name in self.cells:
+            self.cells[name] = join(self.cells[name], value)
+        self.variables[name] = value

@@ -1,0 +1,194 @@
+"""What is known of a Python value on all the paths that lead to one instruction."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from types import CodeType, MethodType
+from typing import TYPE_CHECKING, Any
+
+from bnfold.adapters.torch.paths.facts import Slot, Source
+
+if TYPE_CHECKING:
+    from bnfold.adapters.torch.paths.frames import Frame
+
+_BY_VALUE = (int, float, str, MethodType, range)
+
+
+class Known:
+    """One object: a constant, a function, a module or an attribute of one."""
+
+    __slots__ = ("_key", "item", "slot")
+
+    def __init__(self, item: Any, slot: Slot | None = None) -> None:
+        self.item, self.slot = item, slot
+        self._key = (type(item), item if isinstance(item, _BY_VALUE) else id(item), slot)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Known) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+@dataclass(frozen=True, slots=True)
+class Open:
+    """The result of a primitive op, or an argument. It never holds a module."""
+
+    sources: frozenset[Source]
+    fixed: bool = False
+    """Computed from attributes alone, so the same in every call."""
+    kind: str = ""
+    """"shape", "batch" (a shape's first size) or "parts" (of a split)."""
+
+
+@dataclass(frozen=True, slots=True)
+class Items:
+    """A tuple, list or dict that the code built."""
+
+    values: tuple[Value, ...]
+    rest: Value | None = None
+    """Any number of further items, each of which is this."""
+    keys: tuple[Hashable, ...] | None = None
+    origins: frozenset[Hashable] = frozenset()
+    """Where it was made, if it can be changed later."""
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    """A method of something that is not a module, such as `x.view`."""
+
+    receiver: Value
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Closure:
+    """A function that the code defined: a lambda, a comprehension or an inner `def`."""
+
+    code: CodeType
+    frame: Frame | None
+    defaults: tuple[Value, ...] = ()
+    keyword_defaults: Items | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Cursor:
+    """An iterator. Its position keeps the turns of a loop apart, which unrolls loops over modules."""
+
+    items: Items = field(hash=False)
+    position: int = 0
+    loop: int = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Either:
+    """One of several values, of which at most one is `Open` and one a sequence."""
+
+    options: tuple[Value, ...]
+
+
+Value = Known | Open | Items | Method | Closure | Cursor | Either
+
+UNKNOWN = Open(frozenset({None}))
+NUMBER = Open(frozenset())
+"""A size, or a truth value: no tensor, so it has no source."""
+FIXED = replace(NUMBER, fixed=True)
+SHAPE = replace(NUMBER, kind="shape")
+BATCH = replace(NUMBER, kind="batch")
+NONE = Known(None)
+UNBOUND = Known(object())
+"""A variable with no value yet; also the filler that CPython pushes beside a callee."""
+ANYTHING = Items((), UNKNOWN)
+NO_KEYWORDS = Items((), keys=())
+
+
+def options(value: Value) -> tuple[Value, ...]:
+    return value.options if isinstance(value, Either) else (value,)
+
+
+def join(a: Value, b: Value) -> Value:
+    """A value that stands for both."""
+    if a is b or b is UNBOUND or a == b:
+        return a
+    if a is UNBOUND:
+        return b
+    if isinstance(a, Cursor) and isinstance(b, Cursor) and a.position == b.position:
+        return replace(a, items=_join_items(a.items, b.items))
+    if isinstance(a, Method) and isinstance(b, Method) and a.name == b.name:
+        return Method(join(a.receiver, b.receiver), a.name)
+    merged: dict[Hashable, Value] = {}
+    for option in (*options(a), *options(b)):
+        if isinstance(option, Known) and isinstance(option.item, int | float):
+            option = NUMBER  # Or a counter would never settle.
+        if isinstance(option, Open):
+            other = merged.get(Open, option)
+            assert isinstance(other, Open)
+            either = other.sources | option.sources | ({None} if bool(other.sources) != bool(option.sources) else set())
+            merged[Open] = option if other == option else Open(either)
+        elif isinstance(option, Items):
+            key = (Items, option.keys is None)
+            other = merged.get(key, option)
+            assert isinstance(other, Items)
+            merged[key] = _join_items(other, option)
+        else:
+            merged[option] = option
+    found = tuple(merged.values())
+    return found[0] if len(found) == 1 else Either(found)
+
+
+def _join_items(a: Items, b: Items) -> Items:
+    if a == b:
+        return a
+    origins = a.origins | b.origins
+    if len(a.values) == len(b.values) and a.keys == b.keys:
+        rests = [items.rest for items in (a, b) if items.rest]
+        return Items(tuple(map(join, a.values, b.values)), join_all(rests) if rests else None, a.keys, origins)
+    return Items((), join(any_item(a), any_item(b)), None if a.keys is None else (), origins)
+
+
+def join_all(values: Iterable[Value]) -> Value:
+    return functools.reduce(join, values, UNBOUND)
+
+
+def any_item(items: Items) -> Value:
+    values = (*items.values, items.rest) if items.rest else items.values
+    if len(values) < 2:
+        return join_all(values)
+    # One join for all, as there may be thousands of modules.
+    return join(values[0], Either(tuple(option for value in values[1:] for option in options(value))))
+
+
+def leaves(value: Value, *, split: bool = True) -> Iterator[Value]:
+    """What a value is made of, in order. Unless `split`, an `Either` is one leaf."""
+    if isinstance(value, Items):
+        for inner in value.values:
+            yield from leaves(inner, split=split)
+        if value.rest:
+            yield from leaves(Either((value.rest, UNKNOWN)), split=split)
+    elif isinstance(value, Method):
+        yield from leaves(value.receiver, split=split)
+    elif isinstance(value, Cursor):
+        yield from leaves(value.items, split=split)
+    elif isinstance(value, Either) and split:
+        for option in value.options:
+            yield from leaves(option)
+    else:
+        yield value
+
+
+def sources(value: Value) -> set[Source]:
+    found: set[Source] = set()
+    for leaf in leaves(value):
+        if isinstance(leaf, Open):
+            found |= leaf.sources
+        elif isinstance(leaf, Known) and leaf.slot:
+            found.add(leaf.slot)
+    return found
+
+
+def is_fixed(value: Value) -> bool:
+    return all(
+        isinstance(leaf, Known) or (isinstance(leaf, Open) and leaf.fixed) for leaf in leaves(value, split=False)
+    )
