@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bnfold import opening, progress
+from bnfold.adapters import adapter, framework_of
 from bnfold.adapters.protocol import Sample, Subject
 from bnfold.errors import CannotRun, InputError
 from bnfold.graph import Affine, Array, Edits, Graph, Node, Statistics
@@ -63,7 +64,8 @@ def blame_epsilon(reference: Reference, candidate: Subject, failure: Verificatio
     """A failed verification, with the epsilon that explains the gap if there is one."""
     if not any(each.where == "output" and each.tolerance < each.error < np.inf for each in failure.comparisons):
         return failure
-    original = reference.subject
+    model = reference.subject.model
+    original = adapter(framework_of(model)).open_model(model, replace(reference.request, trust_examples=True))
     graph = original.read(reference.examples)
     stored = sorted({statistics.epsilon for statistics in _adjustable(graph).values()})
     with suppress(InputError):

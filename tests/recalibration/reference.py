@@ -1,5 +1,7 @@
 """A small net, and what recalibration must store in it, in NumPy."""
 
+from itertools import pairwise
+
 import numpy as np
 
 EPSILON = 1e-3
@@ -8,7 +10,7 @@ WIDTHS = (6, 8, 8, 8)
 
 def kernels():
     rng = np.random.default_rng(0)
-    return [rng.normal(0, 0.5, shape).astype(np.float32) for shape in zip(WIDTHS, WIDTHS[1:], strict=False)]
+    return [rng.normal(0, 0.5, shape).astype(np.float32) for shape in pairwise(WIDTHS)]
 
 
 def sorted_data(rows=400):

@@ -72,12 +72,12 @@ def test_a_bare_scale_and_shift_is_refused_with_the_reason():
 
 
 @pytest.mark.parametrize("name", ["checkpoint", "frozen.pb", "saved_model"])
-def test_a_net_from_tensorflow_1_recovers_from_a_shift_in_its_data(name, tmp_path):
+def test_a_net_from_tensorflow_1_recovers_from_a_change_of_scale(name, tmp_path):
     recorded = np.load(TF1 / "expected.npz")
-    images, model = recorded["images"] * 0.1 + 0.5, bnfold.load(TF1 / name)
+    images, model = recorded["images"] * 10, bnfold.load(TF1 / name)
     fresh, report = bnfold.recalibrate(model, (images, recorded["labels"]), outputs=["logits"])
     bnfold.save(fresh, tmp_path / "fresh.pb")
     logits = run(v1.GraphDef.FromString((tmp_path / "fresh.pb").read_bytes()), "logits:0", {"images:0": images})
     assert len(report.layers) == 4 and (logits.argmax(1) == recorded["labels"]).mean() > 0.9
-    assert any(finding.serious for finding in bnfold.inspect(model, images).findings)
+    assert any(finding.serious for finding in bnfold.inspect(model, images, outputs="logits").findings)
     assert not any(finding.serious for finding in bnfold.inspect(fresh, images).findings)

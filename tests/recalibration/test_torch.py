@@ -143,6 +143,18 @@ def test_awkward_models_meet_the_definition(call):
     assert residual(fresh, batches) < 1e-4
 
 
+@pytest.mark.parametrize("memory", [SMALL * 5, 2 << 30])
+@pytest.mark.parametrize("data", [in_batches(T, 20), in_batches(torch.cat([torch.ones(20, 6), T]), 20)])
+@pytest.mark.parametrize("shape", [(-1, 6), (20, 6)])
+def test_a_model_that_keeps_a_tensor_on_itself_does_not_mix_batches(shape, data, memory):
+    def call(m, x):
+        m.kept = x.view(shape)
+        return m.second(m.first(x).relu() * m.kept)
+
+    fresh, _ = bnfold.recalibrate(Calling(call), data, exact=True, memory=memory)
+    assert residual(fresh, data) < 1e-4
+
+
 def test_layers_that_do_not_run_on_their_statistics_are_left_and_listed():
     def call(m, x):
         return m.first(nn.functional.batch_norm(x, m.second.running_mean, m.second.running_var, training=True))

@@ -13,6 +13,7 @@ from bnfold.adapters.binding import bind, fits
 from bnfold.adapters.protocol import Input
 from bnfold.errors import InputError
 from bnfold.graph import Array
+from bnfold.statistics import probe
 from bnfold.statistics.batches import Batch
 
 _SLICE_VALUES = 1 << 18
@@ -46,10 +47,10 @@ def _slices(data: Any, multiple: int) -> Iterator[Any]:
     lengths = {shape[0] for shape in shapes}
     if len(lengths) != 1:
         raise InputError(
-            f"the data's arrays must hold a sample in each row, but their shapes are {shapes}: to give batches, use a list"
+            f"the arrays must hold a sample in each row, but have shapes {shapes}: to give batches, use a list"
         )
     rows = _SLICE_VALUES // max(1, sum(math.prod(shape[1:]) for shape in shapes))
-    step = max(1, max(rows, 4) // multiple) * multiple
+    step = max(1, max(rows, probe.ROWS) // multiple) * multiple
     for start in range(0, lengths.pop(), step):
         yield _each_array(data, lambda array, rows=slice(start, start + step): array[rows])  # type: ignore[misc]
 

@@ -160,10 +160,10 @@ def _stages(inputs: Sequence[str], operations: Sequence[Operation], cuts: Sequen
             seen.add(name)
             if name in homes:
                 stage.sources.append(name)
-            elif operation := producers.get(name):
-                stage.operations.append(operation)
-                seen.update(operation.writes)
-                pending += operation.reads
+            elif producer := producers.get(name):
+                stage.operations.append(producer)
+                seen.update(producer.writes)
+                pending += producer.reads
         homes.update((name, stage) for operation in stage.operations for name in operation.writes if name in varying)
         for name in (*stage.sources, cut.reads):
             if (home := homes.get(name, stage)) and name not in home.targets:

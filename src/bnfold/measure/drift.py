@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 from bnfold import progress
 from bnfold.adapters.protocol import Sample, Subject
 from bnfold.errors import CannotRun
-from bnfold.graph import Affine, Graph
+from bnfold.graph import Affine, Graph, Statistics, Tensor
 from bnfold.statistics.health import Finding, Observation, drifts
-from bnfold.statistics.moments import Moments
+from bnfold.statistics.moments import Moments, merged
 
-_TAPS_AT_ONCE = 16
+_NORMS_AT_ONCE = 16
 """A run holds every tensor that it is asked for."""
 
 
@@ -20,26 +20,31 @@ def measure_drift(subject: Subject, graph: Graph, samples: Sequence[Sample]) -> 
     if not samples:
         return []
     progress.step("Comparing the statistics with the samples")
-    norms = [
-        (node, op.scale.ndim, op.statistics)
-        for node in graph.nodes
-        if isinstance(op := node.op, Affine) and op.statistics and len(op.scale) == op.scale.size
-    ]
-    moments: dict[str, Moments] = {}
-    rows: Counter[str] = Counter()
-    for start in range(0, len(norms), _TAPS_AT_ONCE):
-        group = norms[start : start + _TAPS_AT_ONCE]
+    norms: dict[str, tuple[Statistics, int, list[Tensor]]] = {}
+    for node in graph.nodes:
+        if isinstance(op := node.op, Affine) and op.statistics and len(op.scale) == op.scale.size:
+            norms.setdefault(node.name, (op.statistics, -op.scale.ndim, []))[2].append(node.inputs[0])
+    names, observations = list(norms), []
+    for start in range(0, len(names), _NORMS_AT_ONCE):
+        group = {name: norms[name] for name in names[start : start + _NORMS_AT_ONCE]}
         try:
-            run = subject.runner(list(dict.fromkeys(node.inputs[0] for node, _, _ in group)))
-            for taps in (run(sample).taps for sample in samples):
-                for node, axes_from_end, stored in group:
-                    if (values := taps.get(node.inputs[0])) is not None and len(stored.mean) == values.shape[
-                        -axes_from_end
-                    ]:
-                        part = Moments.of(values, -axes_from_end)
-                        moments[node.name] = moments.get(node.name, Moments.none(len(stored.mean))).merge(part)
-                        rows[node.name] += len(values)
+            observations += _observe(subject, group, samples)
         except CannotRun as error:
             return [Finding("", "drift", f"The statistics were not compared with the samples: {error}", False)]
-    stored_by_name = {node.name: stored for node, _, stored in norms}
-    return drifts([Observation(name, stored_by_name[name], seen, rows[name]) for name, seen in moments.items()])
+    return drifts(observations)
+
+
+def _observe(
+    subject: Subject, norms: Mapping[str, tuple[Statistics, int, list[Tensor]]], samples: Sequence[Sample]
+) -> list[Observation]:
+    """`norms` gives each one's statistics, its channel axis, and its input at each of its calls."""
+    run = subject.runner(list(dict.fromkeys(tensor for _, _, inputs in norms.values() for tensor in inputs)))
+    parts: dict[str, list[Moments]] = defaultdict(list)
+    rows: Counter[str] = Counter()
+    for taps in (run(sample).taps for sample in samples):
+        for name, (stored, axis, inputs) in norms.items():
+            seen = [taps[tensor] for tensor in inputs if tensor in taps]
+            if seen := [values for values in seen if values.ndim >= -axis and values.shape[axis] == len(stored.mean)]:
+                parts[name] += (Moments.of(values, axis) for values in seen)
+                rows[name] += len(seen[0])
+    return [Observation(name, norms[name][0], merged(parts[name]), rows[name]) for name in parts]

@@ -53,6 +53,8 @@ class Packing:
 
     by_row: bool
     """Each row is a sample that the model treats on its own, so rows may be regrouped."""
+    in_step: bool
+    """Several batches can be part-way through the model at once. One that keeps a tensor on itself would mix them."""
     input_bytes: int
     working_bytes: int
     """The memory that a run on `input_bytes` needs."""

@@ -45,9 +45,9 @@ def fit_epsilon(gaps: Callable[[float], Array], rounding: float) -> Fit:
         if (found := error(epsilon)) <= 2 * rounding:
             return Fit(epsilon, found)
     for _ in range(_STEPS):
-        if (epsilon := _next(tried, best())) is None:
+        if (guess := _next(tried, best())) is None:
             break
-        error(epsilon)
+        error(guess)
     epsilon = best()
     least = error(epsilon)
     for digits in range(4):

@@ -1,8 +1,9 @@
-"""A trial run on a few rows: may they be regrouped, and what memory does a run take?"""
+"""A trial run on a few rows: may they be regrouped, may they run in step, and what memory does a run take?"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -10,21 +11,22 @@ from bnfold.statistics.batches import Batch, Packing, join
 from bnfold.statistics.calibrator import Calibrator
 from bnfold.statistics.moments import Moments
 
-ROWS = 4
+ROWS = 5
+"""Odd, so that the halves differ in size."""
 _LIVE_TENSORS = 4
 """A run is taken to hold this many tensors the size of its largest."""
 _INPUT_COPIES = 2
-_AGREEMENT = 0.02
+_OTHER_ROUNDING, _SAME_ROUNDING = 0.02, 1e-7
 
 
-def measure(calibrator: Calibrator, batches: Iterable[Batch]) -> tuple[dict[str, Moments], int]:
+def measure(calibrator: Calibrator, runs: Iterable[Sequence[Batch]]) -> tuple[dict[str, Moments], int]:
     """The input of each batch norm that runs, over all its calls, in the order of running; and the largest tensor."""
     moments: dict[str, Moments] = {}
 
     def add(name: str, part: Moments) -> None:
         moments[name] = moments[name].merge(part) if name in moments else part
 
-    largest = max((calibrator.run([batch], add) for batch in batches), default=0)
+    largest = max((calibrator.run(batches, add) for batches in runs), default=0)
     return moments, largest
 
 
@@ -35,23 +37,37 @@ def probe(calibrator: Calibrator, head: Sequence[Batch]) -> Packing:
     if sum(batch.rows for batch in alike) > 1:
         trial = join(alike).take(slice(ROWS))
         halves = [trial.take(slice(trial.rows // 2)), trial.take(slice(trial.rows // 2, None))]
-        try:
-            (whole, largest), (parts, _) = measure(calibrator, [trial]), measure(calibrator, halves)
-        except Exception:
-            # Any error may mean only that the model takes no other batch size. One that does not will recur below.
-            pass
-        else:
-            if whole.keys() == parts.keys() and all(_agree(whole[name], parts[name]) for name in whole):
-                return _packing(True, trial, largest)
-    return _packing(False, head[0], measure(calibrator, head[:1])[1])
+        # Any error may mean only that the model takes no other batch size. One that means more will recur below.
+        with suppress(Exception):
+            whole, largest = measure(calibrator, [[trial]])
+            apart, _ = measure(calibrator, [[half] for half in halves])
+            if _agree(whole, apart, _OTHER_ROUNDING):
+                return _packing(True, _runs_in_step(calibrator, halves, apart), trial, largest)
+    pair = head[:2]
+    apart, largest = measure(calibrator, [[batch] for batch in pair])
+    return _packing(False, _runs_in_step(calibrator, pair, apart), max(pair, key=lambda batch: batch.nbytes), largest)
 
 
-def _agree(whole: Moments, parts: Moments) -> bool:
-    size = np.sqrt(whole.variance.max()) + abs(whole.mean).max()
-    gap = max(abs(whole.mean - parts.mean).max(), abs(np.sqrt(whole.variance) - np.sqrt(parts.variance)).max())
-    # Stale statistics can make a deep layer overflow, which says nothing either way.
-    return whole.count == parts.count and not gap > _AGREEMENT * size
+def _runs_in_step(calibrator: Calibrator, pair: Sequence[Batch], apart: dict[str, Moments]) -> bool:
+    if calibrator.staged:
+        return True
+    first, last = (batch.take(slice(1)) if batch.layout else batch for batch in (pair[0], pair[-1]))
+    if first.context == last.context and all(map(np.array_equal, first.arrays, last.arrays)):
+        return False  # Equal batches would not show that they were mixed.
+    with suppress(Exception):
+        return _agree(measure(calibrator, [pair])[0], apart, _SAME_ROUNDING)
+    return False
 
 
-def _packing(by_row: bool, batch: Batch, largest: int) -> Packing:
-    return Packing(by_row, batch.nbytes, _INPUT_COPIES * batch.nbytes + _LIVE_TENSORS * largest)
+def _agree(first: dict[str, Moments], second: dict[str, Moments], tolerance: float) -> bool:
+    def alike(one: Moments, other: Moments) -> bool:
+        size = np.sqrt(one.variance.max()) + abs(one.mean).max()
+        gap = max(abs(one.mean - other.mean).max(), abs(np.sqrt(one.variance) - np.sqrt(other.variance)).max())
+        # Stale statistics can make a deep layer overflow, which says nothing either way.
+        return one.count == other.count and not gap > tolerance * size
+
+    return first.keys() == second.keys() and all(alike(first[name], second[name]) for name in first)
+
+
+def _packing(by_row: bool, in_step: bool, batch: Batch, largest: int) -> Packing:
+    return Packing(by_row, in_step, batch.nbytes, _INPUT_COPIES * batch.nbytes + _LIVE_TENSORS * largest)

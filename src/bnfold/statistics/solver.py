@@ -1,6 +1,6 @@
 """Finding the statistics that each batch norm's input has when the model runs with those same statistics.
 
-A *sweep* runs a sample as one batch, and sets each batch norm as the sample reaches it. If the sample is all of the
+A *sweep* runs all of a sample in step, and sets each batch norm as the sample reaches it. If the sample is all of the
 data, that is the answer. If not, a *pass* measures all of the data, and the next sweep sets each layer to
 
     what the pass measured + how far the sample has moved since, as the layers before it changed.
@@ -12,7 +12,7 @@ have stopped moving gets just what the pass measured, so a pass for each level o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from typing import TypeVar
 
@@ -37,7 +37,7 @@ HELD_SHARE = 0.25
 _STREAMED_PASSES = 6
 _PATIENCE = 3
 _PIECE_BYTES = 64 << 20
-"""Larger batches run no faster."""
+"""Larger batches run slower, as each of their tensors needs fresh pages from the system."""
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,12 @@ class Solver:
         packing, sample, whole = self._draw()
         samples = sum(self._calibrator.gather(self._source.rows))
         target = EXACT if exact or whole else STREAMED
-        alone = self._calibrator.staged or len(sample) == 1
-        if not self._calibrator.staged and len(sample) > lockstep.MOST_BATCHES:
-            chosen = np.random.default_rng(0).permutation(len(sample))[: lockstep.MOST_BATCHES]
-            sample, whole = [sample[index] for index in chosen], False
+        most = (len(sample) if self._calibrator.staged else lockstep.MOST_BATCHES) if packing.in_step else 1
+        if len(sample) > most:
+            shuffled = [sample[index] for index in np.random.default_rng(0).permutation(len(sample))]
+            sample, whole = sorted(shuffled, key=lambda batch: -batch.rows)[:most], False
         sweep = self._sweep(sample, _Sweep(self._start, {}, set()), {})
-        if whole and alone and not sweep.repeated:
+        if whole and not sweep.repeated:
             # That was the resulting model's own run over all of the data.
             return Solution(sweep.statistics, sweep.seen, samples, 1, target, True)
 
@@ -105,7 +105,7 @@ class Solver:
         def try_out() -> Packing | None:
             for batch in islice(stream, probe.ROWS):
                 head.append(batch)
-                if batch.rows >= probe.ROWS:
+                if len(head) > 1 and batch.rows >= probe.ROWS:
                     break
             return probe.probe(self._calibrator, head) if head else None
 
@@ -113,6 +113,7 @@ class Solver:
         if not packings:
             raise InputError("the data is empty: if it is an iterator, it may have been used up already")
         packing = min(packings, key=lambda packing: packing.by_row)
+        packing = replace(packing, in_step=all(packing.in_step for packing in packings))
         reservoir = Reservoir(packing, self._budget)
 
         def fill() -> float:
@@ -124,7 +125,8 @@ class Solver:
             reservoir.shrink(self._budget * reservoir.offered / offered)
         drawn = self._calibrator.gather((reservoir.batches, reservoir.share == 1))
         pooled = chain.from_iterable(batches for batches, _ in drawn)
-        sample = list(packing.regroup(pooled, self._piece if self._calibrator.staged else np.inf))
+        piece = max(self._piece, self._budget * 3 / lockstep.MOST_BATCHES) if packing.in_step else np.inf
+        sample = list(packing.regroup(pooled, piece))
         return packing, sample, all(whole for _, whole in drawn)
 
     def _sweep(self, sample: list[Batch], last: _Sweep, measured: dict[str, Moments], damping: float = 1) -> _Sweep:
@@ -166,7 +168,8 @@ class Solver:
     def _pass(self, packing: Packing, number: int) -> dict[str, Moments]:
         def run() -> dict[str, Moments]:
             batches = packing.regroup(self._source.again(), self._piece)
-            return probe.measure(self._calibrator, self._watched(f"Pass {number}", batches, self._source.rows))[0]
+            watched = self._watched(f"Pass {number}", batches, self._source.rows)
+            return probe.measure(self._calibrator, ([batch] for batch in watched))[0]
 
         total: dict[str, Moments] = {}
         for share in self._together(run):

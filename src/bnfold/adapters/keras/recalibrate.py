@@ -42,7 +42,8 @@ def open_calibrator(model: Any, request: Request, job: Job) -> KerasCalibrator:
 
 def batch_norms(model: Any) -> dict[str, Any]:
     """Each batch norm that is built, once, by its path of layer names."""
-    found, seen, pending = {}, set(), [("", model)]
+    found: dict[str, Any] = {}
+    seen, pending = set(), [("", model)]
     for prefix, owner in pending:
         for layer in owner._flatten_layers(include_self=False, recursive=False):
             if id(layer) not in seen:

@@ -161,7 +161,7 @@ class _Meeting(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if at := _RUNNING_MEAN_AT.get(func):  # type: ignore[call-overload]
+        if at := _RUNNING_MEAN_AT.get(func):
             args, kwargs = list(args), dict(kwargs)
             mean = args[at] if at < len(args) else kwargs["running_mean"]
             training = args[5] if len(args) > 5 else kwargs.get("training")
