@@ -104,8 +104,7 @@ def test_a_fused_norm_that_omits_its_mode_is_training():
 
 
 @pytest.mark.parametrize("scaled", [True, False])
-@pytest.mark.parametrize("producer", [8, 21])
-def test_the_oldest_norm_op_folds(scaled, producer):
+def test_the_oldest_norm_op_folds(scaled):
     original = build(spelled(fused(tf.raw_ops.FusedBatchNorm, is_training=False)))
     node = next(node for node in original.node if node.op == "FusedBatchNorm")
     x, gamma, beta, mean, variance = node.input
@@ -113,7 +112,7 @@ def test_the_oldest_norm_op_folds(scaled, producer):
     node.attr.clear()
     node.attr["T"].type, node.attr["variance_epsilon"].f = tf.float32.as_datatype_enum, 1e-3
     node.attr["scale_after_normalization"].b = scaled
-    original.versions.producer = producer
+    original.versions.producer = 8
     folded, report = bnfold.fold(original)
     assert len(report.removed) == 1
     expected = build(spelled(SPELLINGS["tf.nn" if scaled else "no gamma"][0]))

@@ -135,7 +135,11 @@ def test_a_norm_over_the_length_of_a_square_sequence_stays():
 
 
 def test_a_3d_transposed_conv_takes_the_norm_after_it():
-    fold(lambda b: b.norm(tf.nn.conv3d_transpose(b.input(3, (2, 2, 2)), b.weight(2, 2, 2, 3, 3), (3, 4, 4, 4, 3), 2)))
+    def body(b):
+        x = b.input(3, (2, 2, 2))
+        return b.norm(tf.nn.conv3d_transpose(x, b.weight(2, 2, 2, 3, 3), (tf.shape(x)[0], 4, 4, 4, 3), 2))
+
+    fold(body)
 
 
 @pytest.mark.parametrize("size", [8, 9, None])

@@ -101,7 +101,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
 
 
 class Constants:
-    """Add operations producers first. Control edges are ignored: they decide whether a value is there, not what it is."""
+    """Add operations producers first. Control edges decide only whether a value is there, so they are ignored."""
 
     def __init__(self, operations: Iterable[Operation] = ()) -> None:
         self._operations: dict[str, Operation] = {}
@@ -123,7 +123,7 @@ class Constants:
         return self._values[ref.node]
 
     def get(self, ref: Ref) -> Array | None:
-        return self[ref] if ref in self else None
+        return self[ref] if ref.node in self._operations else None
 
     def scalar(self, ref: Ref) -> Any:
         """The value of a constant of rank 0, as a Python number; otherwise None."""

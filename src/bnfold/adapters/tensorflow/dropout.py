@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from bnfold.adapters.tensorflow.constants import IDENTITIES, Constants
-from bnfold.adapters.tensorflow.operations import Operation, Operations, Ref, ancestors, data_dependencies
+from bnfold.adapters.tensorflow.inputs import inputs_behind
+from bnfold.adapters.tensorflow.operations import Operation, Operations, Ref
 
 UNIFORM = frozenset({"RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"})
 ADDS = frozenset({"Add", "AddV2"})
-INPUTS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
 
 
 class Masks:
@@ -34,8 +34,9 @@ class Masks:
         kind, inputs, output = operation.kind, operation.inputs, operation.output
         if kind in UNIFORM:
             self._noise[output] = 0
-        elif (kind in ("Cast", "Identity") and inputs[0] in self._ones) or (kind == "Floor" and self._noise.get(inputs[0]) == 1):
-            self._ones.add(output)
+        elif kind in ("Cast", "Identity", "Floor"):
+            if inputs[0] in self._ones or (kind == "Floor" and self._noise.get(inputs[0]) == 1):
+                self._ones.add(output)
         elif len(inputs) == 2 and any(ref in self._noise for ref in inputs):
             noise, other = inputs if inputs[0] in self._noise else inputs[::-1]
             if not isinstance(number := self._constants.scalar(other), float):
@@ -63,14 +64,3 @@ def rates(operations: Operations, constants: Constants) -> list[Operation]:
             elif operation.kind in ADDS | {"Mul", "Identity"} and all(ref in constants for ref in others):
                 noise.add(name)
     return inputs_behind(operations, thresholds, IDENTITIES | {"Sub", "Cast"})
-
-
-def inputs_behind(operations: Operations, names: list[str], through: frozenset[str]) -> list[Operation]:
-    """The inputs that reach some nodes by way of nothing but branches, loops and the given kinds of op."""
-
-    def follow(operation: Operation) -> list[str]:
-        if operation.kind in ("Switch", "Enter"):
-            return [operation.inputs[0].node]
-        return data_dependencies(operation) if operation.kind in through else []
-
-    return [operation for operation in ancestors(operations, names, follow).values() if operation.kind in INPUTS]

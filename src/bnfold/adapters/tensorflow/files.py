@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 from google.protobuf import message, text_format
-from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef, SignatureDef
+from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
@@ -66,9 +66,8 @@ def save_folder(model: Model, path: Path) -> None:
     names = {node.name for node in nodes}
     if model.initializers:
         init = nodes.add(name=Names(names).fresh("init"), op="NoOp", input=[f"^{name}" for name in model.initializers])
-        # Older loaders look in the collections; newer ones prefer the signature and `asset_file_def`.
+        # Every loader looks here. As a signature, it would fail in `tf.saved_model.load` if it reads an asset.
         meta_graph.collection_def[_INIT_COLLECTIONS[0]].node_list.value.append(init.name)
-        meta_graph.signature_def[_INIT_SIGNATURE].CopyFrom(SignatureDef(outputs={_INIT_SIGNATURE: {"name": init.name}}))
     for tensor, filename in model.assets.items():
         if Ref.parse(tensor).node in names:
             asset = meta_graph.asset_file_def.add(tensor_info={"name": tensor}, filename=filename)

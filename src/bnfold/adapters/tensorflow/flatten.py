@@ -197,7 +197,10 @@ class _Flattener:
         scope = call.name[: call.name.rfind("/") + 1]
         given = dict(zip(body.arguments, arguments, strict=True))
         inner = [operation for operation in body.needed().values() if operation.kind != ARGUMENT]
-        names = {each.name: self._names.fresh(scope + each.name.removeprefix(scope)) for each in inner}
+        names = {}
+        for each in inner:
+            plain = scope + each.name.removeprefix(scope)
+            names[each.name] = self._names.fresh(f"{call.name}/{each.name}" if plain in self._names else plain)
 
         def outer(ref: Ref) -> Ref:
             return given.get(ref.node) or Ref(names[ref.node], ref.port)

@@ -10,11 +10,12 @@ import numpy as np
 
 from bnfold import limits
 from bnfold.adapters.binding import conform, no_such
-from bnfold.adapters.protocol import Input, Request
+from bnfold.adapters.protocol import Request
 from bnfold.adapters.tensorflow import dropout, mode, outputs
 from bnfold.adapters.tensorflow.constants import GRAPH_BYTES, IDENTITIES, stored_shape
 from bnfold.adapters.tensorflow.flatten import Flat, Write, flatten
 from bnfold.adapters.tensorflow.functions import Library
+from bnfold.adapters.tensorflow.inputs import INPUTS, declared_input
 from bnfold.adapters.tensorflow.model import Model
 from bnfold.adapters.tensorflow.norms import FUSED
 from bnfold.adapters.tensorflow.operations import (
@@ -33,7 +34,7 @@ from bnfold.adapters.tensorflow.variables import VARIABLES
 from bnfold.errors import InputError
 from bnfold.graph import Array
 
-_AVERAGING = IDENTITIES | dropout.ADDS | {"Sub", "Mul", "RealDiv", "Cast", "Squeeze", "Reshape", "AssignSub"}
+_AVERAGING = IDENTITIES | dropout.ADDS | {"Sub", "Mul", "RealDiv", "Maximum", "Cast", "Squeeze", "Reshape", "AssignSub"}
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,6 @@ class Frozen:
     updates: frozenset[str]
     """Writes that the given graph makes at inference, and the frozen one does not."""
     notes: tuple[str, ...]
-
-
-def declared_input(operation: Operation, library: Library) -> Input:
-    shape = shape_of(operation["shape"])
-    # Before version 22, a Placeholder's empty shape meant that it was unknown.
-    is_unknown = shape == () and operation.kind == "Placeholder" and library.producer < 22
-    dtype = numpy_dtype(operation["dtype"])
-    return Input(operation.name, None if is_unknown and dtype is not None else shape, dtype)
 
 
 def freeze(model: Model, request: Request) -> Frozen:
@@ -126,7 +119,7 @@ class _Pins:
         return self._flat
 
     def feed(self, feed: Mapping[str, Any]) -> None:
-        inputs = {name: operation for name, operation in self._given.items() if operation.kind in dropout.INPUTS}
+        inputs = {name: operation for name, operation in self._given.items() if operation.kind in INPUTS}
         inputs |= {flag.name: flag for flag in self._stored_flags}
         known = aliases(self._model.signatures, "inputs")
         for name, value in feed.items():

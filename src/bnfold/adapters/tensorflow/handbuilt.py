@@ -1,6 +1,6 @@
 """Batch norms that are spelled out as arithmetic, in any order, with their statistics told apart.
 
-A run of ops is expanded into a polynomial in its input `x`, its constant vectors, and `r = 1 / sqrt(variance + epsilon)`.
+A run of ops is expanded into a polynomial in its input `x`, its constants, and `r = 1 / sqrt(variance + epsilon)`.
 It is a batch norm if that polynomial is `x * r * gamma - mean * r * gamma + beta`, where gamma and beta may be missing.
 """
 
@@ -54,7 +54,7 @@ def _is_step(operation: Operation, around: Surroundings) -> bool:
     is_arithmetic = operation.kind in ARITHMETIC or (
         operation.kind == "BiasAdd" and operation["data_format"] == b"NHWC"
     )
-    return is_arithmetic and not operation.controls and sum(ref in around.constants for ref in operation.inputs) == 1
+    return is_arithmetic and sum(ref in around.constants for ref in operation.inputs) == 1
 
 
 def _has_root(operation: Operation, around: Surroundings) -> bool:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bnfold.adapters.tensorflow.constants import IDENTITIES, Constants
-from bnfold.adapters.tensorflow.dropout import UNIFORM, inputs_behind
+from bnfold.adapters.tensorflow.dropout import UNIFORM
 from bnfold.adapters.tensorflow.functions import IFS
+from bnfold.adapters.tensorflow.inputs import inputs_behind
 from bnfold.adapters.tensorflow.norms import uses_batch_statistics, uses_stored_statistics
 from bnfold.adapters.tensorflow.operations import Operation, Operations, numpy_dtype, shape_of
 from bnfold.graph import Array

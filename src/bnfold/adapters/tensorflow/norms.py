@@ -67,14 +67,12 @@ def uses_batch_statistics(operation: Operation, operations: Operations, constant
 
 
 def _is_over_batch(variance: Ref, operations: Operations, constants: Constants) -> bool:
-    """A mean over axis 0, of squares or less a square; or what a fused op measured."""
-    ref = origin(operations, variance, _RESHAPES)
-    if operations[ref.node].kind == "Sub":
-        ref = origin(operations, operations[ref.node].inputs[0], _RESHAPES)
+    """A mean over axis 0, with whatever corrections each version of `tf.nn.moments` makes; or a fused op's result."""
+    if variance in constants:
+        return False
+    ref = origin(operations, variance, _RESHAPES | {"Sub", "Maximum", "Mul", "RealDiv"})
     source = operations[ref.node]
-    if source.kind == "Mul":  # The oldest tf.nn.moments divides a sum by the count.
-        source = operations[source.inputs[0].node]
-    axes = constants.get(source.inputs[1]) if source.kind in ("Mean", "Sum") and ref not in constants else None
+    axes = constants.get(source.inputs[1]) if source.kind in ("Mean", "Sum") else None
     return (axes is not None and 0 in axes) or (source.kind in FUSED and ref.port > 0)
 
 

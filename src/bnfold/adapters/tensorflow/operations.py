@@ -232,6 +232,9 @@ class Names:
     def __init__(self, taken: Iterable[str]) -> None:
         self._uses = dict.fromkeys(taken, 0)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._uses
+
     def fresh(self, wanted: str) -> str:
         name = wanted
         while name in self._uses:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 
-from bnfold.adapters.tensorflow.dropout import INPUTS
+import tensorflow as tf
+
 from bnfold.adapters.tensorflow.functions import Library
+from bnfold.adapters.tensorflow.inputs import INPUTS, is_setting
 from bnfold.adapters.tensorflow.linear import LAYERS
 from bnfold.adapters.tensorflow.norms import FUSED
 from bnfold.adapters.tensorflow.operations import (
@@ -16,7 +18,6 @@ from bnfold.adapters.tensorflow.operations import (
     ancestors,
     data_dependencies,
     dependencies,
-    numpy_dtype,
     origin,
     output_count,
 )
@@ -60,7 +61,7 @@ def _passes(operation: Operation) -> bool:
 
 
 def _is_data(operation: Operation) -> bool:
-    return operation.kind in INPUTS and numpy_dtype(operation["dtype"]) != bool
+    return operation.kind in INPUTS and operation["dtype"] != tf.bool.as_datatype_enum and not is_setting(operation)
 
 
 def _is_leftover(operations: Operations, end: Operation, library: Library) -> bool:

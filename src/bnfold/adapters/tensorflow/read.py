@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bnfold.adapters.tensorflow import handbuilt, norms
 from bnfold.adapters.tensorflow.constants import IDENTITIES, Constants
-from bnfold.adapters.tensorflow.dropout import INPUTS
+from bnfold.adapters.tensorflow.dropout import UNIFORM
 from bnfold.adapters.tensorflow.freeze import Frozen
+from bnfold.adapters.tensorflow.inputs import INPUTS
 from bnfold.adapters.tensorflow.operations import Operation, Ref, output_count
 from bnfold.adapters.tensorflow.shapes import SHAPE_READERS, Spec
 from bnfold.adapters.tensorflow.site import FLOATS, Reading, Surroundings, Unknown, require
@@ -56,8 +58,10 @@ class _Reader:
         for ref in (*self._around.readers, *frozen.outputs):
             self._ports[ref.node].add(ref.port)
         self._loop_depths: dict[str, int] = {}
+        self._awaited: dict[str, tuple[str, ...]] = {}
+        """A node's control edges, with those of its constants, where Python often puts them and an edit would lose them."""
         self._normalised: set[str] = set()
-        """The root of a computed variance, and the steps after it up to the gamma and beta of a layer norm."""
+        """Noise, and the steps from a computed variance to a layer norm's gamma: their arithmetic is no batch norm."""
         self._norms: list[tuple[list[str], Node | Refusal]] = []
 
     def read(self) -> Graph:
@@ -115,10 +119,13 @@ class _Reader:
         kind, needs = operation.kind, [*(ref.node for ref in operation.inputs), *operation.controls]
         depth = max((self._loop_depths.get(name, 0) for name in needs), default=0)
         self._loop_depths[operation.name] = depth + kind.endswith("Enter") - kind.endswith("Exit")
+        inherited = (self._awaited.get(ref.node, ()) for ref in operation.inputs if ref in self._around.constants)
+        if awaited := tuple(dict.fromkeys(itertools.chain(operation.controls, *inherited))):
+            self._awaited[operation.name] = awaited
         if operation.output in self._around.constants:
             return
         varying = [ref.node for ref in operation.inputs if ref not in self._around.constants]
-        starts = kind in norms.ROOTS or (kind in norms.FUSED and operation["is_training"])
+        starts = kind in norms.ROOTS or kind in UNIFORM or (kind in norms.FUSED and operation["is_training"])
         is_product = kind in ("Mul", "RealDiv") and not self._normalised.isdisjoint(varying)
         follows = kind in IDENTITIES | {"Reshape", "Cast", "Transpose"} and operation.inputs[0].node in self._normalised
         if starts or is_product or follows:
@@ -147,12 +154,15 @@ class _Reader:
         for port, reading in enumerate(readings):
             inputs = [self._tensors[ref] for ref in reading.inputs]
             output = self._tensor(Ref(operation.name, port))
-            node = self._graph.add(
-                operation.name, operation.kind, reading.op, inputs, [output], source=Source(operation, reading.detail)
-            )
+            detail = reading.detail
+            members = [
+                each.name for each in (detail.members if isinstance(detail, handbuilt.HandBuilt) else [operation])
+            ]
+            controls = tuple(dict.fromkeys(name for member in members for name in self._awaited.get(member, ())))
+            source = Source(replace(operation, controls=controls) if controls else operation, detail)
+            node = self._graph.add(operation.name, operation.kind, reading.op, inputs, [output], source=source)
             if isinstance(reading.op, Affine) and reading.op.role is Role.NORM:
-                members = reading.detail.members if reading.detail else [operation]
-                self._norms.append((norms.candidate_names([member.name for member in members]), node))
+                self._norms.append((norms.candidate_names(members), node))
                 if not reading.detail:  # The op accepts no other shape, whatever its input declares.
                     inputs[0].shape = output.shape
 

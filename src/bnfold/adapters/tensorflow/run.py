@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from bnfold.adapters.tensorflow.defuse import Defuser, names_only_local_files
-from bnfold.adapters.tensorflow.dropout import INPUTS
 from bnfold.adapters.tensorflow.freeze import Frozen
+from bnfold.adapters.tensorflow.inputs import INPUTS
 from bnfold.adapters.tensorflow.model import Model, write_files
 from bnfold.adapters.tensorflow.operations import (
     Names,
@@ -78,7 +78,7 @@ def session_of(model: Model, frozen: Frozen) -> Any:
 def region(
     frozen: Frozen, specs: Mapping[Ref, Spec], sources: Sequence[Ref], fetches: Sequence[Ref]
 ) -> Callable[[Sequence[Array]], list[Array]]:
-    """Only what lies between `sources` and `fetches`. A tensor outside it whose shape alone is read is made of zeros."""
+    """Only what lies between `sources` and `fetches`. A tensor outside it whose shape alone is read is zeros."""
     given, roots = set(sources), [ref.node for ref in fetches if ref not in sources]
 
     def inner_inputs(operation: Operation) -> list[str]:

@@ -29,6 +29,13 @@ SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "Ones
 """Ops that do not look at their input's values."""
 # Inference reads the values of sizes, axes and scale factors. Larger constants are weights, and need no copy.
 _LARGEST_READ_CONSTANT = 64
+# Inference runs only forward. These ops fail unless the input at this position has the rank of their output.
+_SAME_RANK = {
+    **dict.fromkeys(("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
+    **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), 0),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), 2),
+}
+_PREAMBLE = ("Graph execution error", "Detected at node", "Node: ", "  File ", "    ")
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,8 @@ def imported(graph_def: Any) -> Any:
 
 def first_line(error: Exception) -> str:
     text = error.message if isinstance(error, tf.errors.OpError) else str(error)
-    return next((line for line in text.strip().splitlines()), type(error).__name__)[:300].rstrip(".")
+    lines = (line for line in text.splitlines() if line.strip() and not line.startswith(_PREAMBLE))
+    return next(lines, type(error).__name__).strip()[:300].rstrip(".")
 
 
 def infer(operations: Operations, library: Library, ranks: Mapping[str, int]) -> dict[Ref, Spec]:
@@ -87,7 +95,12 @@ def infer(operations: Operations, library: Library, ranks: Mapping[str, int]) ->
         for node in imported(library.graph_def(light)).get_operations()
         for port, tensor in enumerate(node.outputs)
     }
-    return specs | {ref: specs[operation.output] for ref, operation in stand_ins.items()}
+    specs |= {ref: specs[operation.output] for ref, operation in stand_ins.items()}
+    for operation in operations.values():
+        if operation.kind in _SAME_RANK and specs[data := operation.inputs[_SAME_RANK[operation.kind]]].shape is None:
+            shape = specs[operation.output].shape
+            specs[data] = replace(specs[data], shape=shape and (None,) * len(shape))
+    return specs
 
 
 def _shape(shape: Any) -> Shape | None:

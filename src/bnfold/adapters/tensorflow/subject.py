@@ -13,10 +13,10 @@ import tensorflow as tf
 from bnfold.adapters.binding import bind
 from bnfold.adapters.protocol import Input, Request, Result, Sample, Variant
 from bnfold.adapters.tensorflow import files, run, shapes, signatures
-from bnfold.adapters.tensorflow.dropout import INPUTS
-from bnfold.adapters.tensorflow.freeze import Frozen, declared_input
+from bnfold.adapters.tensorflow.freeze import Frozen
+from bnfold.adapters.tensorflow.inputs import INPUTS, declared_input, is_setting
 from bnfold.adapters.tensorflow.model import Model
-from bnfold.adapters.tensorflow.operations import Operation, Ref, ancestors, shape_of
+from bnfold.adapters.tensorflow.operations import Operation, Ref, ancestors
 from bnfold.adapters.tensorflow.read import read
 from bnfold.adapters.tensorflow.write import write
 from bnfold.errors import CannotRun
@@ -51,7 +51,7 @@ class TensorFlowSubject:
         nodes = [
             operation
             for name, operation in frozen.given.items()
-            if name in needed and needed[name].kind in INPUTS and name not in assets and not _is_optional(operation)
+            if name in needed and needed[name].kind in INPUTS and name not in assets and not is_setting(operation)
         ]
         by_key = {keys.get(operation.name, operation.name): operation for operation in nodes}
         return by_key if len(by_key) == len(nodes) else {operation.name: operation for operation in nodes}
@@ -104,12 +104,14 @@ class TensorFlowSubject:
         inner = {tensor: ref for tensor in taps if is_unconditional(ref := self._ref(tensor))}
         fetches = [*outputs, *inner.values()]
         as_frozen = functools.cache(lambda: run.as_frozen(self._model, frozen, fetches))
-        # Inner tensors that were inlined have no name in the given graph, and some are hidden there in branches.
+        # Inner tensors that were inlined have no name in the given graph.
         needs_frozen = frozen.given is frozen.operations or any(ref.node not in frozen.given for ref in fetches)
         as_given = None
         with suppress(CannotRun):
             if frozen.given is not frozen.operations:
                 as_given = run.as_given(self._model, frozen, outputs if needs_frozen else fetches)
+        if needs_frozen or not as_given:
+            as_frozen()  # What no input could make run is told now.
 
         def call(sample: Sample) -> Result:
             feeds, given = self._feeds(sample), []
@@ -171,8 +173,3 @@ class TensorFlowSubject:
         if isinstance(self._original, tf.compat.v1.GraphDef):
             return model.graph_def
         return run.session_of(model, self._frozen)
-
-
-def _is_optional(operation: Operation) -> bool:
-    """A scalar with a default is a setting, which keeps its default; any other input is data."""
-    return operation.kind == "PlaceholderWithDefault" and shape_of(operation["shape"]) == ()
