@@ -58,6 +58,7 @@ def isolated(model: nn.Module, altered: Sequence[torch.Tensor] = ()) -> Iterator
     `altered` has the parameters that the model is known to change as it runs.
     """
     with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))  # In that mode, changes in place leave no trace.
         stack.enter_context(torch.no_grad())
         stack.enter_context(_seeded(model))
         stack.enter_context(_without_tf32())

@@ -8,6 +8,8 @@ from bnfold.adapters.torch.proof import Proof
 from bnfold.adapters.torch.recording import Op, Value
 from bnfold.graph import Refusal
 
+_SAVE_NO_RESULT = ("conv", "linear", "batch_norm", "add", "cat", "avg_pool", "max_pool", "view", "flatten", "dropout")
+
 
 def overwritten(values: Iterable[Value], leaks: Mapping[Value, Refusal | None]) -> dict[Value, Refusal]:
     """All the values in a piece of memory, if one of them may be read after a later op has overwritten it."""
@@ -50,6 +52,7 @@ def copies_needed(
         is_shared = was_shared or summaries[memory][0]
         is_unstable = was_unstable or summaries[memory][1] > op.index or proof.may_be_written(source)
         writers = _writers(result)
+        is_shared |= bool(writers) and _is_saved_for_gradients(source)
         if is_shared and not is_unstable and writers and result.readers == writers[:1] and can_copy(writers[0]):
             copying.add(writers[0])
         elif is_shared and (is_unstable or writers or any(value in pinned for value in result.aliases)):
@@ -57,6 +60,12 @@ def copies_needed(
         else:
             inherited[result.aliases[0]] = is_shared, is_unstable
     return copying
+
+
+def _is_saved_for_gradients(value: Value) -> bool:
+    """Many ops keep their result for the backward pass, which then refuses one that was overwritten."""
+    names = {alias.producer.name for alias in value.aliases if alias.producer}
+    return not all(name.startswith(_SAVE_NO_RESULT) for name in names)
 
 
 def _writers(value: Value) -> list[Op]:

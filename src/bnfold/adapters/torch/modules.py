@@ -1,5 +1,7 @@
 """The few small modules that a folded model may hold. All of them script, compile and export to stock ops."""
 
+# mypy: allow-untyped-defs
+
 import warnings
 from collections import OrderedDict
 from typing import Any, Self
@@ -61,7 +63,7 @@ class Merged(nn.Module):
         super().__init__()
         self.zero, self.training = zero, False
 
-    def forward(self, x: Any):  # type: ignore[no-untyped-def]  # TorchScript infers the type from `zero`.
+    def forward(self, x: Any):  # TorchScript infers the type of the result from `zero`.
         return self.zero
 
 

@@ -93,7 +93,7 @@ class Proof:
     def open_arguments(self, op: Op) -> set[int | str] | None:
         """Which arguments, besides the first and the tensors, may differ between calls; None if anything may."""
         given = self.facts.sites.get(self.site(op))
-        if not isinstance(given, Items) or not _is_call_of(given.values[0], op):
+        if not isinstance(given, Items) or not given.values or not _is_call_of(given.values[0], op):
             return set() if self.trusting else None
         if len(self._operands[self.site(op)]) == len(op.inputs):
             return set()

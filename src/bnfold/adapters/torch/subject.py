@@ -29,6 +29,8 @@ def open_module(model: Any, request: Request) -> TorchSubject:
     for option in ("feed", "outputs", "shape"):
         if getattr(request, option):
             raise InputError(f"{option}= does not apply to a PyTorch module: the example gives its inputs and outputs")
+    if isinstance(model, torch.jit.ScriptModule) or any("_orig_mod" in each._modules for each in model.modules()):
+        raise InputError(f"this {kind} is compiled: fold the torch.nn.Module that it came from, and compile the result")
     depth = max(path.count(".") for path, _ in model.named_modules())
     limits.check(f"the depth of {kind}'s modules", depth, limits.NESTING_DEPTH)
     if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors_of(model)):
@@ -76,7 +78,7 @@ class TorchSubject:
         if self._request.trust_examples:
             yield "The examples were trusted to show every path; calls that take another are not covered."
         if recording.uses_original:
-            yield "The model reaches some layers through a closure or a global, so the result still uses the original's."
+            yield "Some layers are reached through a closure or a global, so the result still uses the original's."
 
     def write(self, edits: Edits) -> Subject:
         assert self._reader is not None

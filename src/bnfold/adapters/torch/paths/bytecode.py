@@ -13,6 +13,10 @@ from typing import Any, NamedTuple
 _READABLE_PARTS_OF_TORCH = ("torch.nn.modules.", "torch.nn.parallel.data_parallel", "torch.ao.nn.", "torch.fx.graph")
 
 
+class Unreadable(Exception):
+    """The code does something that is not modelled, so it may do anything with what it was given."""
+
+
 class Place(NamedTuple):
     """An expression in the source. Unlike an offset, it is the same however the interpreter has specialised the code."""
 

@@ -15,10 +15,9 @@ from torch import nn
 
 from bnfold.adapters.torch.layers import is_recurrent, user_hooks
 from bnfold.adapters.torch.paths import library, objects
-from bnfold.adapters.torch.paths.bytecode import WHOLE_LAYER, Place, is_primitive, names_in
+from bnfold.adapters.torch.paths.bytecode import WHOLE_LAYER, Place, Unreadable, is_primitive, names_in
 from bnfold.adapters.torch.paths.facts import Facts, Output, Site
 from bnfold.adapters.torch.paths.frames import Frame
-from bnfold.adapters.torch.paths.instructions import Unreadable
 from bnfold.adapters.torch.paths.values import (
     FIXED,
     NO_KEYWORDS,
@@ -116,7 +115,14 @@ class Explorer:
         package = getattr(callee.item, "__module__", None) or "torch" if isinstance(callee, Known) else "torch"
         has_operands = any(True for _ in leaves(Items(given.values[1:])))
         fixed = has_operands and package.partition(".")[0] in _DETERMINISTIC and is_fixed(given)
+        fixed &= site not in self.changing
+        if not fixed and sources(given):
+            self._happened(site)
         return Open(frozenset({Output(site, -1 if parts else 0)}), fixed, "parts" if parts else "")
+
+    def _happened(self, event: Hashable) -> None:
+        if self.frames and self.frames[-1].scope is self.scope:
+            self.frames[-1].history = hash((self.frames[-1].history, event))
 
     def expose(self, value: Value) -> None:
         for source in sources(value):
@@ -142,6 +148,8 @@ class Explorer:
         for option in options(target):
             if isinstance(option, Items):
                 self.entry.changed |= option.origins
+            elif isinstance(option, Open) and option.fixed:
+                self.entry.changed.update(source.site for source in option.sources if isinstance(source, Output))
             elif isinstance(option, Known) and isinstance(option.item, list | dict | set):
                 self.entry.changed.add(id(option.item))
 
@@ -279,7 +287,10 @@ class Explorer:
             if depth > _DEEPEST_CALL or repeats > 1:
                 raise Unreadable("recursion")
             self.frames.append(Frame(self, code, namespace, dict(variables), function.frame, self._moment()))
-            return self.frames[-1].run()
+            result = self.frames[-1].run()
+            if history := self.frames.pop().history:
+                self._happened(history)
+            return result
         except Unreadable:
             self.irregular()
             self.entry.names |= names_in(code)
@@ -343,6 +354,7 @@ class Explorer:
             self.facts.irregular.setdefault(path, self.place)
         scope = Scope(path, self._count(path, self._moment()))
         key = (path, scope.call, arguments, keywords)
+        self._happened((path, scope.call))
         if key not in self._results:
             outer, self.scope = self.scope, scope
             try:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from bnfold.adapters.torch.paths.bytecode import Instruction, decode
-from bnfold.adapters.torch.paths.instructions import STEPS, Unreadable
-from bnfold.adapters.torch.paths.values import UNBOUND, UNKNOWN, Cursor, Items, Value, join
+from bnfold.adapters.torch.paths.bytecode import Instruction, Unreadable, decode
+from bnfold.adapters.torch.paths.instructions import STEPS
+from bnfold.adapters.torch.paths.values import UNBOUND, UNKNOWN, Cursor, Items, Value, join, sources
 
 if TYPE_CHECKING:
     from bnfold.adapters.torch.paths.explorer import Explorer
@@ -28,12 +28,20 @@ Moment = tuple[tuple[int, int], ...]
 class State:
     stack: list[Value]
     variables: dict[str, Value]
+    history: int
+    """A digest of the ops on data and the layers that ran on the way here."""
+
+    def is_like(self, other: State) -> bool:
+        """The same things ran, and the same tensors are in the same variables."""
+        pairs = [(value, other.variables.get(name, value)) for name, value in self.variables.items()]
+        pairs += zip(self.stack, other.stack, strict=True)
+        return self.history == other.history and all(a is b or sources(a) == sources(b) for a, b in pairs)
 
     def joined(self, other: State) -> State:
         variables = dict(other.variables)
         for name, value in self.variables.items():
             variables[name] = join(value, variables.get(name, UNBOUND))
-        return State([join(a, b) for a, b in zip(self.stack, other.stack, strict=True)], variables)
+        return State([join(a, b) for a, b in zip(self.stack, other.stack, strict=True)], variables, self.history)
 
 
 class Frame:
@@ -52,8 +60,8 @@ class Frame:
         self.stack: list[Value] = []
         self.variables = variables
         self.keywords: tuple[str, ...] = ()
-        self.index = 0
-        self.result: Value = UNBOUND
+        self.index = self.history = 0
+        self._returned: State | None = None
         self.cells = {name: variables.get(name, UNBOUND) for name in (*code.co_cellvars, *code.co_freevars)}
         """Every value that each captured variable has had, for closures that outlive the frame."""
         self._states: dict[Moment, State] = {}
@@ -77,16 +85,20 @@ class Frame:
             moment = heapq.heappop(self._pending)
             state = self._states[moment]
             self.index, self.stack, self.variables = moment[-1][0], list(state.stack), dict(state.variables)
+            self.history = state.history
             self._run_block()
         self.variables = self.cells
-        return self.result
+        if self._returned is None:
+            return UNBOUND
+        self.history = self._returned.history
+        return self._returned.stack[0]
 
     def _run_block(self) -> None:
         while True:
             instruction = self.instructions[self.index]
             if instruction.handler:
                 target, height = instruction.handler
-                self.go(target, [*(self.stack + [UNKNOWN])[:height], UNKNOWN])
+                self.go(target, [*[*self.stack, UNKNOWN][:height], UNKNOWN])
             if instruction.name not in STEPS:
                 raise Unreadable(instruction.name)
             if STEPS[instruction.name](self, instruction):
@@ -98,11 +110,10 @@ class Frame:
 
     def go(self, index: int, stack: list[Value] | None = None) -> None:
         """Continue at an instruction, later."""
-        state = State(list(self.stack) if stack is None else stack, dict(self.variables))
+        state = State(list(self.stack) if stack is None else stack, dict(self.variables), self.history)
         moment = self.moment(index, state.stack)
         if before := self._states.get(moment):
-            self.explorer.irregular()
-            state = before.joined(state)
+            state = self._join(before, state)
             if state == before:
                 return
         self._states[moment] = state
@@ -113,9 +124,13 @@ class Frame:
             heapq.heappush(self._pending, moment)
 
     def finish(self, value: Value) -> None:
-        if self.result is not UNBOUND:
+        state = State([self.variables.get(".yielded", value)], {}, self.history)
+        self._returned = self._join(self._returned, state) if self._returned else state
+
+    def _join(self, before: State, state: State) -> State:
+        if not before.is_like(state):
             self.explorer.irregular()
-        self.result = join(self.result, self.variables.get(".yielded", value))
+        return before.joined(state)
 
     def pop(self, count: int) -> tuple[Value, ...]:
         start = len(self.stack) - count

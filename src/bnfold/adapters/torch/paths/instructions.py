@@ -28,10 +28,6 @@ Step = Callable[["Frame", Instruction], bool | None]
 STEPS: dict[str, Step] = {}
 
 
-class Unreadable(Exception):
-    """The code does something that is not modelled, so it may do anything with what it was given."""
-
-
 def step(names: str) -> Callable[[Step], Step]:
     def register(function: Step) -> Step:
         STEPS.update(dict.fromkeys(names.split(), function))

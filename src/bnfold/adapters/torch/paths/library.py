@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.nn.modules import utils
 
 from bnfold.adapters.torch.layers import SHAPED_LIKE, TENSOR_QUERIES
 from bnfold.adapters.torch.paths import objects
+from bnfold.adapters.torch.paths.bytecode import Unreadable
 from bnfold.adapters.torch.paths.objects import evaluate, items_of
 from bnfold.adapters.torch.paths.values import (
     BATCH,
@@ -28,6 +32,7 @@ from bnfold.adapters.torch.paths.values import (
     Open,
     Value,
     any_item,
+    is_fixed,
     join,
     join_all,
     leaves,
@@ -38,6 +43,7 @@ if TYPE_CHECKING:
     from bnfold.adapters.torch.paths.explorer import Explorer
 
 _PURE = (range, int, float, bool, str, min, max, abs, round, any, all, math.sqrt, math.ceil, math.floor)
+_PURE += (utils._single, utils._pair, utils._triple, utils._quadruple)
 _QUERIES = frozenset(
     [
         "items",
@@ -104,7 +110,7 @@ def call_method(explorer: Explorer, method: Method, arguments: Items, keywords: 
     if name in TENSOR_QUERIES:
         return NUMBER
     if name in SHAPED_LIKE:
-        arguments = Items((NUMBER,))
+        arguments = Items((FIXED if is_fixed(arguments) else NUMBER,))
     is_tensor = isinstance(receiver, Open) or (isinstance(receiver, Known) and isinstance(receiver.item, torch.Tensor))
     if not is_tensor and name not in _QUERIES:
         explorer.change(receiver, Items(()))
@@ -162,6 +168,11 @@ def _ask_kind(explorer: Explorer, value: Value, *others: Value) -> Value:
         function is hasattr and isinstance(others[0], Known) and (id(value.item), others[0].item) in explorer.changing
     )
     return UNKNOWN if is_changing else answer
+
+
+@_models(locals, eval, exec, sys._getframe, inspect.currentframe)
+def _reflect(explorer: Explorer, *arguments: Value, **keywords: Value) -> Value:
+    raise Unreadable("it can reach any variable")
 
 
 @_models(getattr)

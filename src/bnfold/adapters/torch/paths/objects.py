@@ -149,7 +149,8 @@ def operate(explorer: Explorer, symbol: str, operands: tuple[Value, ...]) -> Val
         return known
     if symbol == "SLICE":
         return Method(Items(operands), "slice")
-    if symbol == "+" and any(isinstance(operand, Items) for operand in operands):
+    kinds = {"fixed" if isinstance(each, Open) and each.fixed else type(each) for each in operands}
+    if symbol == "+" and Items in kinds and "fixed" not in kinds:
         both = concatenate(*(items_of(explorer, operand) for operand in operands))
         return explorer.allocate(both) if both.origins else both
     if all(map(_is_number, operands)):

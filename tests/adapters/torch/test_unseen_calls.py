@@ -1,0 +1,171 @@
+"""A fold holds for flags, sizes, data and methods that the example did not use; or the batch norm stays."""
+
+import pytest
+import torch
+from torch import nn
+
+import bnfold
+from tests.adapters.torch.parts import assert_same, conv, fold, image, net, norm
+
+# Each body runs conv then bn when `flag` is false, and makes a fold wrong when it is true.
+UNSAFE = {
+    "skipped": "y = self.conv(x)\nreturn y if flag else self.bn(y)",
+    "returned": "y = self.conv(x)\nz = self.bn(y)\nreturn (y, z) if flag else z",
+    "read later": "y = self.conv(x)\nz = self.bn(y)\nif flag: z = z + y\nreturn z",
+    "other input": "return self.bn(x if flag else self.conv(x))",
+    "conv reused": "z = self.bn(self.conv(x))\nreturn self.conv(z) if flag else z",
+    "norm reused": "z = self.bn(self.conv(x))\nreturn self.bn(z) if flag else z",
+    "changed in place": "y = self.conv(x)\nif flag: y.relu_()\nreturn self.bn(y)",
+    "item set": "y = self.conv(x)\nif flag: y[:, 0] = 0\nreturn self.bn(y)",
+    "loop count": "y = self.conv(x)\nfor _ in range(1 + flag): y = self.bn(y)\nreturn y",
+    "while": "y = self.bn(self.conv(x))\nwhile flag: y, flag = self.bn(y), False\nreturn y",
+    "chosen layer": "return (self.other if flag else self.bn)(self.conv(x))",
+    "indexed layer": "return [self.bn, self.other][flag](self.conv(x))",
+    "named layer": "return getattr(self, 'other' if flag else 'bn')(self.conv(x))",
+    "dict of layers": "return {False: self.bn, True: self.other}[flag](self.conv(x))",
+    "grown list": "fs = [self.conv]\nif not flag: fs.append(self.bn)\nfor f in fs: x = f(x)\nreturn x",
+    "list of results": "ys = [self.conv(x)]\nif flag: ys[0] = x\nreturn self.bn(ys[0])",
+    "aliased list": "ys = [self.conv(x)]\nzs = ys\nif flag: zs.insert(0, x)\nreturn self.bn(ys[0])",
+    "dict of results": "d = {'y': self.conv(x)}\nif flag: d.update(y=x)\nreturn self.bn(d['y'])",
+    "prefix": "for f in [self.conv, self.bn][: 2 - flag]: x = f(x)\nreturn x",
+    "early break": "for f in self.children():\n x = f(x)\n if flag or f is self.bn: break\nreturn x",
+    "closure": "y = self.conv(x)\nget = lambda: y\nz = self.bn(y)\nreturn get() if flag else z",
+    "nonlocal": "y = self.conv(x)\ndef f():\n nonlocal y\n y = x\nif flag: f()\nreturn self.bn(y)",
+    "handler": "y = self.conv(x)\ntry:\n assert not flag\n return self.bn(y)\nexcept AssertionError:\n return y",
+    "generator": "def g():\n y = self.conv(x)\n if flag: yield y\n yield self.bn(y)\nreturn list(g())",
+    "map": "return next(map(self.conv, [x])) if flag else self.bn(self.conv(x))",
+    "new sequential": "return nn.Sequential(self.conv)(x) if flag else self.bn(self.conv(x))",
+    "direct forward": "return self.conv.forward(x) if flag else self.bn(self.conv(x))",
+    "stored flag": "self.mode = flag\ny = self.conv(x)\nreturn y if self.mode else self.bn(y)",
+    "global flag": "global G\nG = flag\ny = self.conv(x)\nreturn y if G else self.bn(y)",
+    "locals": "y = self.conv(x)\nreturn locals()['y'] if flag else self.bn(y)",
+    "open scale": "return self.bn(self.conv(x) * (1 + flag))",
+    "open axis": "return self.bn(self.conv(x).transpose(2 - flag, 3)[..., :4, :4][:, :4])",
+    "open dropout": "return self.bn(F.dropout(self.conv(x), 1.0, training=flag))",
+    "open function": "return self.bn((torch.relu if flag else torch.clone)(self.conv(x)))",
+    "open weight": "return self.bn(F.conv2d(x, self.other.weight if flag else self.conv.weight, self.conv.bias))",
+    "swapped": "a, b = self.conv(x), self.other(x)\nif flag: a, b = b, a\nreturn self.bn(torch.cat([a, b], 1)[:, 2:6])",
+}
+
+
+def with_flag(body):
+    lines = "".join(f"\n  {line}" for line in body.splitlines())
+    return net(f" def forward(self, x, flag=False):{lines}", other=conv(), mode=False)
+
+
+@pytest.mark.parametrize("body", UNSAFE.values(), ids=UNSAFE)
+def test_a_flag_that_the_example_left_off_still_works(body):
+    model = with_flag(body)
+    folded, x = fold(model, kept=1), image()
+    assert_same(model(x, True), folded(x, True))
+
+
+SAFE = {
+    "branch after": "y = self.bn(self.conv(x))\nreturn y.relu() if flag else y",
+    "branch before": "if flag: x = x.flip(2)\nreturn self.bn(self.conv(x))",
+    "branch between": "y = self.conv(x)\nk = 2 if flag else 1\nreturn self.bn(y) * k",
+    "same run in both arms": "if flag: return self.bn(self.conv(-x))\nreturn self.bn(self.conv(x))",
+    "guard": "y = self.conv(x)\nif y.dim() != 4 or y.shape[1] < 2: raise ValueError(y.shape)\nreturn self.bn(y)",
+    "attribute": "y = self.conv(x)\nreturn y if self.mode else self.bn(y)",
+    "open loop": "for _ in range(1 + flag): x = self.bn(self.conv(x))\nreturn x",
+    "loop over layers": "for i, f in enumerate([self.conv, self.bn]): x = f(x)\nreturn x",
+    "comprehension": "return [self.bn(self.conv(y)) for y in (x, -x)[: 1 + flag]]",
+    "with": "with torch.no_grad():\n y = self.conv(x)\n y = self.bn(y)\nreturn y",
+    "try": "try:\n return self.bn(self.conv(x))\nexcept KeyError:\n return x",
+    "helper": "def run(y, *fs, **k):\n for f in fs: y = f(y, **k)\n return y\nreturn run(x, self.conv, self.bn)",
+    "formatted name": "n = 'n'\nreturn getattr(self, f'b{n}')(self.conv(x))",
+    "weight read": "y = self.bn(self.conv(x))\nreturn F.conv_transpose2d(y, self.conv.weight) if flag else y",
+    "statistics read": "y = self.bn(self.conv(x))\nreturn y * self.bn.running_var.sum() * self.bn.eps if flag else y",
+    "joined": "ys = [f(x) for f in (self.conv, self.other)]\nreturn self.bn(torch.cat(ys, 1)[:, 2:6])",
+    "summed": "return self.bn(sum(f(x) for f in (self.conv, self.other)))",
+    "sized view": "y = self.conv(x)\nn, c, h, w = y.shape\nreturn self.bn(y.view(n, c, w, h))",
+}
+
+
+@pytest.mark.parametrize("body", SAFE.values(), ids=SAFE)
+def test_code_that_cannot_matter_does_not_stop_a_fold(body):
+    model = with_flag(body)
+    folded, x = fold(model), image()
+    assert_same(model(x, True), folded(x, True))
+
+
+@pytest.mark.parametrize("test", ["x.shape[-1] > 7", "x.mean() > 5", "len(x) > 2"])
+def test_a_branch_on_size_or_data_keeps_the_norm(test):
+    model = net(f" def forward(self, x):\n  y = self.conv(x)\n  return y if {test} else self.bn(y)")
+    x = image(3, 8) + 9
+    assert_same(model(x), fold(model, kept=1)(x))
+
+
+FORWARD = " def forward(self, x): return self.bn(self.conv(x))\n"
+
+
+@pytest.mark.parametrize(
+    ("method", "kept"),
+    [
+        ("return self.conv(x)", 1),
+        ("return self.bn(x)", 1),
+        ("return self._inner(x)\n def _inner(self, x): return self.conv(x)", 1),
+        ("return [f(x) for f in self.children()]", 1),
+        ("return torch.utils.checkpoint.checkpoint(self.conv, x, use_reentrant=False)", 1),
+        ("return self.bn(self.conv(x)).mean()", 0),
+        ("return F.conv2d(x, self.conv.weight)", 0),
+    ],
+)
+def test_another_public_method_keeps_its_result(method, kept):
+    model = net(f"{FORWARD} def features(self, x):\n  {method}")
+    x = image()
+    assert_same(model.features(x), fold(model, kept=kept).features(x))
+
+
+def test_methods_that_only_edit_the_model_do_not_stop_a_fold():
+    source = (
+        f"{FORWARD} def reset(self, gain=1):\n  for m in self.modules():\n   if isinstance(m, nn.BatchNorm2d):\n"
+        "    nn.init.constant_(m.weight, gain)\n def cut(self): self.bn = nn.Identity()\n def head(self): return self.conv"
+    )
+    assert type(fold(net(source)).conv) is nn.Conv2d
+
+
+def test_the_reason_names_the_branch_and_a_second_example_covers_it():
+    model = with_flag("y = self.conv(x)\nz = self.bn(y).tanh()\nif flag: z = z + self.other(y)[..., :1, :1]\nreturn z")
+    model.other = conv(padding=0)
+    (entry,) = bnfold.inspect(model, image()).kept
+    assert "no example took" in entry.reason
+    assert "add an example" in entry.remedy
+    folded, x = fold(model, (image(), False), (image(), True)), image()
+    assert_same([model(x), model(x, True)], [folded(x), folded(x, True)])
+
+
+def test_trusted_examples_fold_past_an_open_branch():
+    fold(with_flag(UNSAFE["skipped"]), trust_examples=True)
+
+
+def test_trusted_examples_still_keep_a_tensor_that_is_stored():
+    model = net(" def forward(self, x):\n  self.last = y = self.conv(x)\n  return self.bn(y)")
+    folded = fold(model, trust_examples=True, kept=1)
+    assert_same(model.last, folded.last)
+
+
+def test_a_fold_for_one_rank_raises_on_another():
+    model = nn.Sequential(nn.Linear(4, 4), norm(4, nn.BatchNorm1d)).eval()
+    folded = fold(model, torch.randn(3, 4))
+    with pytest.raises(AssertionError, match="another rank"):
+        folded(torch.randn(3, 4, 4))
+
+
+def test_a_view_that_relies_on_the_size_does_not_carry_channels():
+    model = net(" def forward(self, x): return self.fc(self.bn(x).view(-1, 16))", conv=None, fc=nn.Linear(16, 2))
+    x = image(size=4)
+    assert_same(model(x), fold(model, image(size=2), kept=1)(x))
+
+
+def test_a_view_by_the_batch_size_carries_channels():
+    model = net(" def forward(self, x): return self.fc(self.bn(x).view(x.size(0), -1))", conv=None, fc=nn.Linear(16, 2))
+    x = image(5, size=2)
+    assert_same(model(x), fold(model, image(size=2))(x))
+
+
+def test_an_unseen_write_to_the_input_does_not_reach_a_removed_norms_output():
+    model = with_flag("x = x.tanh()\ny = self.bn(x)\nif flag: x.zero_()\nreturn self.conv(y)")
+    model.conv = conv(padding=0)
+    x = image()
+    assert_same(model(x, True), fold(model)(x, True))
