@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -21,6 +22,7 @@ _LIKELY_SIZES = (64, 224, 32, 256, 128, 16, 3, 1)
 _SMALL = 1 << 15  # Inputs of up to this many elements get a batch of two, which shows a fold along the batch axis.
 
 
+@cache
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.name.startswith(("float", "bfloat"))
 
@@ -136,6 +138,7 @@ def jittered(sample: Sample, rng: np.random.Generator, amount: float) -> Sample:
     return replace(sample, arrays={name: jitter(array) for name, array in sample.arrays.items()})
 
 
+@cache
 def resolution(dtype: np.dtype[Any] | None) -> float:
     """The relative size of a dtype's last bit; zero for exact types."""
     return float(ml_dtypes.finfo(dtype).eps) if dtype is not None and is_float(dtype) else 0.0

@@ -95,6 +95,8 @@ def net(*terms: Array) -> Array:
 def compact(array: Array) -> Array:
     """The smallest array that broadcasts to the same values."""
     array = np.asarray(array)
+    if not array.ndim:
+        return array
     for axis, size in enumerate(array.shape):
         if size > 1:
             first = array[(slice(None),) * axis + (slice(1),)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -120,19 +121,23 @@ def unselect(array: Array, op: Select, shape: Shape, axes: Sequence[int], fill: 
 
 
 def concatenate(arrays: Sequence[Array], axis: int, shapes: Sequence[Shape]) -> Array:
+    if all(array.size == 1 for array in arrays) and len({array.item() for array in arrays}) == 1:
+        return arrays[0]
     arrays = [aligned(array, len(shapes[0])) for array in arrays]
-    if all(array.shape[axis] == 1 and np.array_equal(array, arrays[0]) for array in arrays):
+    if all(array.shape[axis] == 1 for array in arrays) and len({(a.shape, a.tobytes()) for a in arrays}) == 1:
         return arrays[0]
     common = np.broadcast_shapes(*{(*array.shape[:axis], 1, *array.shape[axis + 1 :]) for array in arrays})
-    sizes = _fixed([shape[axis] for shape in shapes])
-    whole = np.empty((*common[:axis], sum(sizes), *common[axis + 1 :]))
-    for array, part in zip(arrays, np.split(whole, np.cumsum(sizes[:-1]), axis), strict=True):
+    whole = np.empty((*common[:axis], sum(_fixed([shape[axis] for shape in shapes])), *common[axis + 1 :]))
+    for array, part in zip(arrays, _parts(whole, axis, shapes), strict=True):
         part[...] = array
     return whole
 
 
 def split(array: Array, axis: int, shapes: Sequence[Shape]) -> list[Array]:
-    array = aligned(array, len(shapes[0]))
-    if array.shape[axis] == 1:
-        return [array] * len(shapes)
-    return np.split(array, np.cumsum(_fixed([shape[axis] for shape in shapes[:-1]]), dtype=int), axis)
+    whole = aligned(array, len(shapes[0]))
+    return [array] * len(shapes) if whole.shape[axis] == 1 else _parts(whole, axis, shapes)
+
+
+def _parts(whole: Array, axis: int, shapes: Sequence[Shape]) -> list[Array]:
+    starts = [0, *accumulate(_fixed([shape[axis] for shape in shapes[:-1]])), None]
+    return [whole[(slice(None),) * axis + (slice(start, end),)] for start, end in pairwise(starts)]

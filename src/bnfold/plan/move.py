@@ -128,6 +128,12 @@ class Move:
         if node in self.run.nodes:
             raise Blocked("its result is added to a tensor that depends on it")
         change = asked[node.output]
+        for reader in self.draft.readers(node.output):  # Fail here, not after a long walk.
+            if isinstance(reader.op, Opaque):
+                raise passing.in_the_way(reader)
+            on_the_way = reader is self.run.nodes[0] or reader.output in asked or isinstance(reader.op, Select)
+            if not (on_the_way or self.policy.compensate):
+                raise Blocked(f"{reader.name} reads {node.output.name} too")
         if self.draft.absorbs(node):
             self.sources[node] = self.sources.get(node, UNCHANGED).then(change)
             self._enqueue(node)
@@ -142,7 +148,7 @@ class Move:
                 yield tensor, change.with_shift(change.shift * share)
         else:
             wanted = passing.backward(node, op, change)
-            self._pass(node, wanted)  # Fail here, not after a long walk.
+            self._pass(node, wanted)
             yield inputs[0], wanted
 
     def _spread(self) -> None:
