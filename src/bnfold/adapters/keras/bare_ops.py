@@ -12,7 +12,22 @@ from bnfold.adapters.keras.library import Keras3, Library, is_stock
 from bnfold.adapters.keras.norms import affine, fits
 from bnfold.adapters.keras.stages import constant, named
 from bnfold.adapters.keras.weightless import rectifier
-from bnfold.graph import Clamp, Concat, Identity, Mix, Op, Opaque, Pad, Reshape, Role, Select, Sum, Transpose
+from bnfold.graph import (
+    Affine,
+    Clamp,
+    Concat,
+    Identity,
+    Mix,
+    Op,
+    Opaque,
+    Pad,
+    Reshape,
+    Role,
+    Select,
+    Statistics,
+    Sum,
+    Transpose,
+)
 
 # Keras 3's class names and TensorFlow's function and op names, in lower case and without underscores.
 _SYNONYMS = {
@@ -35,7 +50,8 @@ def op_name(library: Library, layer: Any) -> str:
     """The name of a bare op, the same in both libraries; "" for a layer."""
     kind = type(layer).__name__ if is_stock(type(layer)) else ""
     if kind in ("TFOpLambda", "SlicingOpLambda"):
-        name = (layer.symbol or "").rpartition(".")[2] if "sparse" not in (layer.symbol or "") else ""
+        namespace, _, name = (layer.symbol or "").removeprefix("compat.v1.").rpartition(".")
+        name = name if namespace in ("", "math", "nn", "__operators__") else ""
     elif kind == "TensorFlowOpLayer":
         name = layer.node_def.op
     else:
@@ -81,7 +97,19 @@ def bare_op(library: Library, call: Call) -> list[Op]:
 _BINARY = frozenset({"add", "subtract", "multiply", "divide", "maximum", "minimum"})
 _KNOWN = _BINARY | {
     *("concatenate", "split", "getitem", "transpose", "reshape", "squeeze", "expanddims", "pad"),
-    *("mean", "sum", "max", "negative", "relu", "relu6", "leakyrelu", "clip", "identity"),
+    *(
+        "mean",
+        "sum",
+        "max",
+        "negative",
+        "relu",
+        "relu6",
+        "leakyrelu",
+        "clip",
+        "identity",
+        "batchnorm",
+        "batchnormalization",
+    ),
 }
 
 
@@ -122,6 +150,8 @@ def _unary(library: Library, call: Call, name: str, operands: list[Any], setting
     match name:
         case "identity" if library.name != Keras3.name:
             return Identity()
+        case "batchnorm" | "batchnormalization":
+            return _batch_norm(library, call, settings)
         case "negative":
             return affine(call, -1, 0, Role.ARITHMETIC)
         case "relu" | "relu6" | "leakyrelu":
@@ -152,6 +182,18 @@ def _unary(library: Library, call: Call, name: str, operands: list[Any], setting
         case "getitem":
             return _slices(operands[1], source.rank)
     return Opaque()
+
+
+def _batch_norm(library: Library, call: Call, settings: dict[str, Any]) -> Op:
+    gamma, beta = settings["scale"], settings["offset"]
+    values = (settings["mean"], settings["variance"], 1 if gamma is None else gamma, 0 if beta is None else beta)
+    mean, variance, gamma, beta = np.broadcast_arrays(*(constant(library, value) for value in values))
+    epsilon, rank = float(settings.get("epsilon", settings.get("variance_epsilon"))), call.inputs[0].rank
+    if mean.ndim != 1:
+        return Opaque()
+    (axis,) = _axes(settings.get("axis", -1), rank)
+    op = Affine.from_statistics(Statistics(mean, variance, gamma, beta, epsilon), axis, rank, rewritable=False)
+    return op if fits(call, op.scale) else Opaque()
 
 
 def _slices(key: Any, rank: int) -> Op:

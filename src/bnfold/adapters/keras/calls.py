@@ -56,6 +56,7 @@ class Call:
     """Other batch norms inside the layer."""
     bounds: Clamp | None = None
     """In a folded model: a per-channel clamp after the layer."""
+    bounds_name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +157,7 @@ class Tracer:
         limits.check("the number of layer calls in the model", self._count, limits.NODES)
         leaves = self.library.tree.flatten([args, list(kwargs.values())])
         inputs = tuple(leaf for leaf in leaves if isinstance(leaf, Slot))
-        flags = [kwargs.get("training"), *args[1:]]
+        flags = [kwargs.get("training"), *(args[1:] if self.library.takes_training(layer) else ())]
         training = scope.training or any(flag is not None and flag is not False for flag in flags)
         call = Call(scope.prefix + layer.name, layer, args, kwargs, inputs, tuple(outputs), training)
         if not sublayers(layer):

@@ -90,7 +90,9 @@ class Copier:
             if name in own or name.startswith(_TRACKING):
                 continue
             copied = self._value(value)
-            if copied is value and name in vars(old) and not isinstance(value, self.library.api.metrics.Metric):
+            # Assignment makes Keras track a value. A plain list or dict is one that it was told not to track.
+            inert = copied is value and not isinstance(value, self.library.api.metrics.Metric)
+            if name in vars(old) and (inert or type(value) in (list, dict)):
                 vars(new)[name] = value
             else:
                 setattr(new, name, copied)

@@ -13,6 +13,7 @@ from typing import Any
 from bnfold.adapters.keras.library import is_stock, package_of
 
 _SETUP = frozenset({"__init__", "get_config", "from_config"})
+_HARMLESS = _SETUP | {"__dict__", "__weakref__"}
 _INSIDES = frozenset({"layers", "get_layer", "operations", "submodules"})
 
 
@@ -29,10 +30,8 @@ def _stock_class(cls: type) -> type | None:
     for base in cls.__mro__[: cls.__mro__.index(stock)]:
         if vars(base).get("inference_is_native") is True and "call" in vars(base):
             continue
-        behaviour = (
-            name for name, value in vars(base).items() if inspect.isroutine(value) or isinstance(value, property)
-        )
-        if any(name not in _SETUP and hasattr(stock, name) for name in behaviour):
+        behaviour = (name for name, value in vars(base).items() if callable(value) or hasattr(value, "__get__"))
+        if any(name not in _HARMLESS and hasattr(stock, name) for name in behaviour):
             return None
     return stock
 
@@ -50,6 +49,11 @@ def has_own_call(model: Any) -> bool:
 def why_parts_are_fixed(owner: Any) -> str | None:
     """Why a model inside this layer cannot be swapped for one that only gives the same outputs at inference."""
     held = {name for name, value in attributes(owner).items() if hasattr(value, "get_layer")}
+    for name, value in vars(owner).items():
+        # A copy of the owner would share the function, which would go on calling the original's parts.
+        cells = value.__closure__ if inspect.isfunction(value) and name != "build" and not is_stock(value) else None
+        if any(hasattr(cell.cell_contents, "_flatten_layers") for cell in cells or ()):
+            return f"{type(owner).__name__}.{name} is a closure that may call it"
     for name, code in _methods(type(owner)):
         where = f"{type(owner).__name__}.{name}"
         for before, step in itertools.pairwise(dis.get_instructions(code)):

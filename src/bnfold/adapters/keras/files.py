@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import tempfile
 import zipfile
@@ -15,12 +14,11 @@ import h5py
 
 from bnfold import limits
 from bnfold.adapters.keras.calls import Tracer
-from bnfold.adapters.keras.library import Keras2, Keras3, Library, cause, is_stock, library_named, library_of, room_for
-from bnfold.adapters.keras.screening import Entry, code_in, custom_class, entries, is_custom
+from bnfold.adapters.keras.library import cause, is_stock, library_of, room_for
+from bnfold.adapters.keras.screening import entries, screen
 from bnfold.errors import Error, InputError
 
 _CONFIG_BYTES = 256 << 20
-_OWN_LAYER = "bnfold>BatchNorm"
 
 
 def is_h5(path: Path) -> bool:
@@ -28,20 +26,28 @@ def is_h5(path: Path) -> bool:
 
 
 def load(path: Path, *, trust_code: bool) -> Any:
-    try:
+    with _failing_as("not a whole Keras file; it may be cut short, so download or save it again"):
         is_archive = not h5py.is_hdf5(path)
         version, config = _archive_header(path) if is_archive else _h5_header(path)
         found = list(entries(config))
-        limits.check("the number of layers", sum(entry.is_layer for entry in found), limits.NODES)
-        library, custom = _screen(found, version, trust_code)
-        with _named(path, ".keras" if is_archive else ".h5") as name, room_for(len(found)):
-            return library.api.models.load_model(name, custom_objects=custom, compile=False, safe_mode=not trust_code)
-    except Error as error:
-        raise InputError(f"{path}: {error}") from error
-    except Exception as error:  # A damaged file can make Keras, HDF5 or the zip reader raise anything.
-        raise InputError(
-            f"{path} cannot be loaded as a Keras model; it may be cut short or damaged: {cause(error)}"
-        ) from error
+    limits.check("the number of layers", sum(entry.is_layer for entry in found), limits.NODES)
+    library, custom = screen(found, version, trust_code=trust_code)
+    verdict = "Keras cannot build the model in it; it may be damaged, or need other custom code or a newer Keras"
+    with _named(path, ".keras" if is_archive else ".h5") as name, room_for(len(found)), _failing_as(verdict):
+        return library.api.models.load_model(name, custom_objects=custom, compile=False, safe_mode=not trust_code)
+
+
+@contextmanager
+def _failing_as(verdict: str) -> Iterator[None]:
+    """A damaged file can make Keras, HDF5 or the zip reader raise anything."""
+    try:
+        yield
+    except Error:
+        raise
+    except RecursionError as error:
+        raise InputError(f"its config is nested far deeper than bnfold's limit of {limits.NESTING_DEPTH}") from error
+    except Exception as error:
+        raise InputError(f"{verdict} ({cause(error)})") from error
 
 
 def _archive_header(path: Path) -> tuple[str, Any]:
@@ -62,39 +68,15 @@ def _h5_header(path: Path) -> tuple[str, Any]:
     return version.decode() if isinstance(version, bytes) else str(version), json.loads(config)
 
 
-def _screen(found: list[Entry], version: str, trust_code: bool) -> tuple[Library, dict[str, Any]]:
-    """The library to load with, and the user's classes that it needs."""
-    if any(entry.name == _OWN_LAYER for entry in found):
-        importlib.import_module("bnfold.layers.keras")
-    library = library_named(Keras2.name if version.startswith(("1.", "2.")) else Keras3.name)
-    wanted = {
-        entry.name: entry for entry in {(e.name, e.module): e for e in found}.values() if is_custom(entry, library)
-    }
-    modern = library_named(Keras3.name)
-    if any(custom_class(entry, library) is None and custom_class(entry, modern) for entry in wanted.values()):
-        library = modern  # An old file whose layers have since been ported.
-    custom = {name: cls for name, entry in wanted.items() if (cls := custom_class(entry, library)) is not None}
-    for entry in found if not trust_code else ():
-        if not (entry.name in wanted and entry.name == entry.kind or entry.name in custom) and (
-            code := code_in(entry, library)
-        ):
-            raise InputError(f"it carries code of its own, in {code}; if you trust the file, pass --trust-code")
-    if missing := [entry for name, entry in wanted.items() if name not in custom]:
-        entry = missing[0]
-        module = entry.module if entry.module not in ("", "builtins", "__main__") else "MODULE"
-        raise InputError(
-            f"it needs {entry.name}, whose code is not in the file; pass --import {module} to load the module that "
-            "defines it (in Python, import it first)"
-        )
-    return library, custom
-
-
 @contextmanager
 def _named(path: Path, suffix: str) -> Iterator[str]:
     """Keras tells formats apart by their suffix, in lower case."""
+    if path.suffix.replace(".hdf5", ".h5") == suffix:
+        yield str(path.absolute())
+        return
     with tempfile.TemporaryDirectory() as folder:
         link = Path(folder, f"model{suffix}")
-        link.symlink_to(path.resolve())
+        link.symlink_to(path.absolute())
         yield str(link)
 
 
@@ -102,7 +84,7 @@ def save(model: Any, path: Path) -> None:
     library = library_of(model)
     calls = list(Tracer(library).model(model).walk())
     if is_h5(path) and (ops := [call for call in calls if not isinstance(call.layer, library.api.layers.Layer)]):
-        raise InputError(f"{path.name}: an .h5 file cannot hold the bare op {ops[0].name}; save the model as .keras")
+        raise InputError(f"an .h5 file cannot hold the bare op {ops[0].name}; save the model as .keras")
     written = path.with_suffix(".h5" if is_h5(path) else ".keras")
     try:
         with room_for(4 * len(calls)):
@@ -115,7 +97,5 @@ def save(model: Any, path: Path) -> None:
     except OSError:
         raise
     except Exception as error:
-        raise InputError(
-            f"{path.name}: Keras cannot save {model.name} so that it loads again: {cause(error)}"
-        ) from error
+        raise InputError(f"Keras cannot save {model.name} so that it loads again: {cause(error)}") from error
     written.rename(path)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import re
 import sys
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
@@ -84,8 +86,8 @@ class Keras3:
             layer._post_build()
             layer._lock_state()
 
-    def keeping_state(self, model: Any) -> AbstractContextManager[object]:
-        """Calls made inside leave the model's statistics, recurrent states and random seeds as they were."""
+    def keeping_state(self, layers: Sequence[Any]) -> AbstractContextManager[object]:
+        """Calls made inside leave the layers' statistics, recurrent states and random seeds as they were."""
         return keras.StatelessScope()  # type: ignore[no-any-return,unused-ignore]
 
 
@@ -155,9 +157,10 @@ class Keras2(Keras3):
         pass
 
     @contextmanager
-    def keeping_state(self, model: Any) -> Iterator[None]:
-        states = [layer.states for layer in model._flatten_layers() if isinstance(layer, self.api.layers.RNN)]
-        candidates = self.tree.flatten([model.non_trainable_weights, states])
+    def keeping_state(self, layers: Sequence[Any]) -> Iterator[None]:
+        held = [inner for layer in layers for inner in layer._flatten_layers()]
+        states = [layer.states for layer in held if isinstance(layer, self.api.layers.RNN)]
+        candidates = self.tree.flatten([[layer._non_trainable_weights for layer in held], states])
         saved = [(state, state.read_value()) for state in candidates if isinstance(state, self.Variable)]
         try:
             yield
@@ -208,7 +211,8 @@ def room_for(layers: int) -> Iterator[None]:
 
 
 def cause(error: BaseException) -> str:
-    """The telling line of a framework's long message."""
-    lines = [line.strip() for line in str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").splitlines()]
-    told = [line for line in lines if line and not line.startswith(("Exception encountered when", "in user code"))]
-    return told[0][:300] if told else type(error).__name__
+    """The start of the first error's message. Keras wraps it in others that quote whole configs and arguments."""
+    while inner := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
+        error = inner
+    text = re.sub(r"\x1b\[\d*m|Exception encountered when calling|in user code:|{{.*?}}", "", str(error))
+    return textwrap.shorten(text.partition("Arguments received by")[0], 300, placeholder=" ...") or type(error).__name__

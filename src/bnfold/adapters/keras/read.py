@@ -13,10 +13,10 @@ from bnfold.adapters.keras.library import Library
 from bnfold.adapters.keras.norms import why_unreadable
 from bnfold.adapters.keras.steps import Step
 from bnfold.adapters.protocol import Request
-from bnfold.graph import Clamp, Costs, Graph, Refusal, Tensor
+from bnfold.graph import Affine, Clamp, Costs, Graph, Refusal, Tensor
 
-# Bare maximum and minimum ops are passes of their own, whereas a ReLU is fused into the kernel before it.
-_COSTS = Costs(one_sided_clamp_pays=False, two_sided_clamp_pays=False)
+# A batch norm costs Keras two passes over the tensor, and a clamp at most two. docs/keras.md has the measurements.
+_COSTS = Costs(one_sided_clamp_pays=True, two_sided_clamp_pays=True)
 
 
 def read(library: Library, body: Body, steps: Sequence[Step], request: Request, input_names: Sequence[str]) -> Graph:
@@ -34,7 +34,7 @@ def read(library: Library, body: Body, steps: Sequence[Step], request: Request, 
     for part in (part for call in calls for part in call.parts):
         for slot in part.inputs:
             tensor(slot, f"the input of {part.owner.name}")
-    unsaved = _unsaved(library, calls) if request.target else {}
+    unsaved = _unsaved(calls) if request.target else {}
 
     for step in steps:
         call, stage = step.call, step.stage
@@ -49,10 +49,11 @@ def read(library: Library, body: Body, steps: Sequence[Step], request: Request, 
         )
         graph.add(call.name, kind, stage.op, inputs, outputs, locked=locked, source=step)
 
+    readable = {node.source.call for node in graph.nodes if isinstance(node.op, Affine)}
     for call in calls:
         graph.unreadable += call.hidden
-        if is_norm(call.layer) and (refusal := why_unreadable(call)):
-            graph.unreadable.append((call.name, refusal))
+        if is_norm(call.layer) and call not in readable:
+            graph.unreadable.append((call.name, why_unreadable(call) or Refusal(f"{call.name} also casts its input")))
         for part in call.parts:
             for slot in part.outputs:
                 tensors[slot].pinned = Refusal(f"{tensors[slot].name} is an output of {part.owner.name}")
@@ -83,7 +84,7 @@ def _why_fixed(step: Step, request: Request) -> Refusal | None:
     return None
 
 
-def _unsaved(library: Library, calls: Sequence[Call]) -> dict[Call, Refusal]:
+def _unsaved(calls: Sequence[Call]) -> dict[Call, Refusal]:
     """Calls in the parts that a class builds itself: loading a file would bring their batch norms back."""
     locks = {}
     for call in calls:

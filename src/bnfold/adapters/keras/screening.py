@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bnfold import limits
-from bnfold.adapters.keras.library import Keras2, Library, is_stock
+from bnfold.adapters.keras.library import Keras2, Keras3, Library, is_stock, library_named
+from bnfold.errors import InputError
 
+_OWN_LAYER = "bnfold>BatchNorm"
 _MODELS = ("Functional", "Model", "Sequential")
 _CODE = {
     "Lambda": "a Lambda layer",
@@ -21,7 +23,7 @@ _CODE = {
     "ClassMethod": "a call of a TensorFlow class's method",
 }
 # tf_keras calls whatever TensorFlow function a file names. These only compute.
-_PURE_NAMESPACES = ("math", "nn", "linalg", "image", "signal", "bitwise", "dtypes", "sparse", "ragged", "__operators__")
+_PURE_NAMESPACES = ("math", "nn", "linalg", "image", "signal", "random", "dtypes", "sparse", "ragged", "__operators__")
 _IMPURE_WORDS = ("file", "print", "func", "load", "save", "import", "checkpoint", "session", "assert", "reader")
 _PLAIN_MODULES = ("layers", "activations", "initializers", "regularizers", "constraints", "mixed_precision")
 
@@ -59,7 +61,31 @@ def entries(config: Any) -> Iterator[Entry]:
             ]
 
 
-def code_in(entry: Entry, library: Library) -> str | None:
+def screen(found: Sequence[Entry], version: str, *, trust_code: bool) -> tuple[Library, dict[str, Any]]:
+    """The library to load with, and the user's classes and functions that the file needs."""
+    if any(entry.name == _OWN_LAYER for entry in found):
+        importlib.import_module("bnfold.layers.keras")
+    modern = library_named(Keras3.name)
+    library = library_named(Keras2.name) if version.startswith(("1.", "2.")) else modern
+    distinct = {(entry.name, entry.module, entry.is_layer): entry for entry in found}.values()
+    wanted = {entry.name: entry for entry in distinct if _is_custom(entry, library)}
+    if any(_users_object(entry, library) is None and _users_object(entry, modern) for entry in wanted.values()):
+        library = modern  # An old file whose layers have since been ported.
+    custom = {name: _users_object(entry, library) for name, entry in wanted.items()}
+    if missing := [name for name, value in custom.items() if value is None]:
+        name = missing[0]
+        module = wanted[name].module if wanted[name].module not in ("", "builtins", "__main__") else "MODULE"
+        raise InputError(
+            f"it needs {name}, whose code is not in the file; pass --import {module} to load the module that "
+            "defines it, and registers it if it is a function (in Python, import that module first)"
+        )
+    for entry in () if trust_code else found:
+        if code := _code_in(entry, library, custom):
+            raise InputError(f"it carries code of its own, in {code}; if you trust the file, pass --trust-code")
+    return library, custom
+
+
+def _code_in(entry: Entry, library: Library, custom: Container[str]) -> str | None:
     """What the entry would run, beyond a layer's arithmetic."""
     config = entry.config if isinstance(entry.config, dict) else {}
     if entry.kind in _CODE:
@@ -78,8 +104,9 @@ def code_in(entry: Entry, library: Library) -> str | None:
         definition = importlib.import_module("tensorflow.python.framework.op_def_registry").get(op)
         pure = definition is not None and not definition.is_stateful
         return None if pure and not _sounds_impure(op) else f"the TensorFlow op {op}"
-    # tf_keras imports any module that a file names, and calls what it finds there.
-    if entry.module and not _is_plain_keras(entry, library):
+    # tf_keras imports any module that a file names, and calls what it finds there, unless it has the name registered.
+    is_users = entry.name in custom and (entry.kind == "function" or entry.registered_name)
+    if entry.module and not is_users and not _is_plain_keras(entry, library):
         return f"a call of {entry.module}.{entry.name}"
     return None
 
@@ -89,17 +116,18 @@ def _sounds_impure(name: str) -> bool:
 
 
 def _is_plain_keras(entry: Entry, library: Library) -> bool:
-    name = entry.name if entry.kind == "function" else entry.kind
+    name = entry.name
+    if entry.registered_name not in (None, entry.kind):
+        return False
     if entry.module == "builtins":
         return is_stock(getattr(library.api.activations, name, None))
-    package, *path = entry.module.split(".")
-    if package not in ("keras", Keras2.name) or "." in name + entry.name:
+    if entry.module.partition(".")[0] not in ("keras", Keras2.name):
         return False
     public = any(is_stock(getattr(getattr(library.api, module), name, None)) for module in _PLAIN_MODULES)
-    return public or name in (*_MODELS, "InstanceMethod", "InstanceProperty", "Policy")
+    return public or name in (*_MODELS, "InstanceMethod", "InstanceProperty")
 
 
-def custom_class(entry: Entry, library: Library) -> Any:
+def _users_object(entry: Entry, library: Library) -> Any:
     """The user's object for an entry: one that is registered, or else a layer class of that name that is loaded."""
     if (registered := library.api.saving.get_registered_object(entry.name)) is not None:
         return registered
@@ -112,7 +140,7 @@ def custom_class(entry: Entry, library: Library) -> Any:
     return max(found, key=lambda cls: cls.__module__ == entry.module, default=None)
 
 
-def is_custom(entry: Entry, library: Library) -> bool:
+def _is_custom(entry: Entry, library: Library) -> bool:
     if entry.module:
         in_keras = entry.module.partition(".")[0].startswith(("keras", Keras2.name))
         return not (in_keras or (entry.module == "builtins" and hasattr(library.api.activations, entry.name)))

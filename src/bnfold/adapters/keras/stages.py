@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.adapters.keras.calls import Sizes
+from bnfold.adapters.keras.calls import Call, Sizes
 from bnfold.adapters.keras.copying import Change
 from bnfold.adapters.keras.library import Library, is_stock, package_of
 from bnfold.graph import Array, Clamp, Dim, Identity, Leaky, NewWeights, Op, Opaque, Refusal, Shape
@@ -45,12 +45,16 @@ def activation_op(function: Any) -> Op:
     return Opaque()
 
 
-def clamped(library: Library, tensor: Any, clamp: Clamp, dtype: np.dtype[Any] | None) -> Any:
-    """Stock ops for a per-channel clamp, on a real or a symbolic tensor."""
-    for op, bound in ((library.ops.maximum, clamp.low), (library.ops.minimum, clamp.high)):
-        if np.isfinite(bound).any():
+def clamped(library: Library, call: Call, tensor: Any) -> Any:
+    """Stock ops for the call's bounds, on a real or a symbolic tensor."""
+    assert call.bounds
+    for side, op in (("low", library.ops.maximum), ("high", library.ops.minimum)):
+        if np.isfinite(bound := getattr(call.bounds, side)).any():
             with np.errstate(over="ignore"):
-                tensor = op(tensor, bound.astype(dtype))
+                tensor = op(tensor, bound.astype(call.outputs[0].dtype))
+            if library.is_symbolic(tensor):
+                # An automatic name could be one that a loaded model already has.
+                library.rename(tensor._keras_history[0], f"{call.bounds_name}_{side}")
     return tensor
 
 

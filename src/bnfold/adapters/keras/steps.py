@@ -14,9 +14,9 @@ from bnfold.adapters.keras.calls import Body, Call, Slot, is_norm
 from bnfold.adapters.keras.custom import kind_of
 from bnfold.adapters.keras.library import Library
 from bnfold.adapters.keras.norms import batch_norm, why_unreadable
-from bnfold.adapters.keras.stages import Stage, clamped, in_numpy, named
+from bnfold.adapters.keras.stages import Stage, clamped, in_numpy
 from bnfold.adapters.keras.weightless import family, weightless
-from bnfold.graph import Affine, Clamp, Identity, Opaque, Refusal, Reshape, Role
+from bnfold.graph import Affine, Opaque, Refusal, Reshape, Role
 
 _WEIGHTED = {
     **dict.fromkeys(("Conv", "ConvTranspose", "DepthwiseConv", "SeparableConv"), weighted.conv),
@@ -170,8 +170,8 @@ def _inner(call: Call, stage: Stage) -> Slot:
 
 
 def _chain(library: Library, call: Call, stages: list[Stage]) -> list[Step]:
-    if bounds := call.bounds:
-        stages = [*stages, Stage(bounds, run=lambda x: clamped(library, x, bounds, call.outputs[0].dtype))]
+    if call.bounds:
+        stages = [*stages, Stage(call.bounds, run=lambda x: clamped(library, call, x))]
     steps: list[Step] = []
     for stage in stages:
         # A batch norm's mask matters only in training.

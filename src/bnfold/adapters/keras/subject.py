@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import keras
+import numpy as np
 
 from bnfold.adapters.binding import bind, conform, no_such
 from bnfold.adapters.keras.calls import Body, Slot, Tracer, is_plain_graph
@@ -24,8 +26,8 @@ from bnfold.graph import Array, Edits, Graph, Tensor
 
 def open_model(model: Any, request: Request) -> KerasSubject:
     library = library_of(model)
-    if not model.built and not model.weights:
-        raise InputError(f"{model.name} is not built, so it has no weights yet: call it once, or give it an Input")
+    if not model.built:
+        raise InputError(f"{model.name} is not built yet: call it once, or give it an Input")
     return KerasSubject(library, Tracer(library).model(model), request)
 
 
@@ -35,6 +37,10 @@ def _running(model: Any) -> Iterator[None]:
         yield
     except Exception as error:  # A layer's code can raise anything.
         raise CannotRun(f"Keras could not run {model.name}: {cause(error)}") from error
+
+
+def _vary_alike(first: Array, second: Array) -> bool:
+    return np.array_equal(first, second) and bool((first != first.flat[:1]).any())
 
 
 class KerasSubject:
@@ -77,6 +83,8 @@ class KerasSubject:
             notes.append(f"The result is a stock Keras model, without the methods of {kind}.")
         if any(part.owner is not call.layer for call in self._body.walk() for part in call.parts):
             notes.append("Functional parts of subclassed layers are folded on their own, for calls at inference.")
+        if not target and self._library.name != Keras2.name and any(call.bounds for call in self._body.walk()):
+            notes.append("Save the result as .keras: an .h5 file cannot hold its clamps (pass target= to avoid them).")
         if target and self._library.name == Keras2.name and not is_h5(target):
             notes.append(f"This is a Keras 2 model: load {target.name} with tf_keras.")
         return notes
@@ -91,7 +99,11 @@ class KerasSubject:
             members = structure.values() if isinstance(structure, dict) else structure
             if any(map(tree.is_nested, members)):
                 example = tuple(tree.flatten(example))
-        return bind(tree.map_structure(self._detached, example), self.inputs)
+        if isinstance(example, list) and len(example) == 1 and hasattr(example[0], "shape"):
+            example = example[0]
+        # Keras does not hold a model to its declared batch size, which may be just that of its first call.
+        inputs = [replace(each, shape=each.shape and (None, *each.shape[1:])) for each in self.inputs]
+        return bind(tree.map_structure(self._detached, example), inputs)
 
     def _detached(self, value: Any) -> Any:
         return self._library.to_numpy(value) if hasattr(value, "numpy") else value
@@ -100,10 +112,9 @@ class KerasSubject:
         return read(self._library, self._body, self._steps, self._request, [each.name for each in self._declared])
 
     def write(self, edits: Edits) -> KerasSubject:
-        body = write(self._library, self._body, edits, self._request.outputs)
-        if self.model._jit_compile:
-            body.owner.jit_compile = True
-        return KerasSubject(self._library, body, self._request)
+        return KerasSubject(
+            self._library, write(self._library, self._body, edits, self._request.outputs), self._request
+        )
 
     def _copy(self) -> Body:
         return write(self._library, Tracer(self._library).model(self.model), Edits())
@@ -125,62 +136,67 @@ class KerasSubject:
         required = [
             each for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
         ]
-        with self._library.keeping_state(self.model):
+        with self._library.keeping_state([self.model]):
             if len([each for each in required if each.name != "training"]) <= 1:
                 return self.model(argument, **mode)
             return self.model(**argument, **mode) if isinstance(argument, dict) else self.model(*argument, **mode)
 
     def runner(self, taps: Sequence[Tensor] = ()) -> Callable[[Sample], Result]:
-        # Outputs come from the model itself, so that the proof does not rest on how it was read.
-        inner = self._between(self._body.inputs, taps if self._is_plain else ())
+        ends = self._body.outputs if taps and self._is_plain else ()
+        stepwise = self._between(self._body.inputs, [*ends, *(tap.source for tap in taps)] if ends else [])
+        faithful = False
 
         def run(sample: Sample) -> Result:
+            nonlocal faithful
             with _running(self.model):
-                outputs = self._library.tree.flatten(self._call(self._argument(sample)))
-                arrays = [self._library.to_numpy(output) for output in outputs if output is not None]
-                return Result(
-                    dict(zip(self._output_names(len(arrays)), arrays, strict=True)), inner(self._tensors(sample))
-                )
+                values = stepwise(self._tensors(sample))
+                outputs = [values[slot] for slot in ends]
+                # The proof must not rest on how the model was read, so the outputs are those of a real call until
+                # the steps have been seen to give the very same ones.
+                if not faithful:
+                    real = self._library.tree.flatten(self._call(self._argument(sample)))
+                    stepped, outputs = outputs, [self._library.to_numpy(each) for each in real if each is not None]
+                    faithful = bool(ends) and all(map(_vary_alike, stepped, outputs))
+            named = dict(zip(self._output_names(len(outputs)), outputs, strict=True))
+            return Result(named, {tap: values[tap.source] for tap in taps if tap.source in values})
 
         return run
 
     def _output_names(self, count: int) -> list[str]:
-        names = list(self._graph.output_names) if self._is_plain else []
+        names = [output._keras_history[0].name for output in self._graph.outputs] if self._is_plain else []
         return names if len(set(names)) == count else [f"output {at}" for at in range(count)]
 
     def region_runner(
         self, sources: Sequence[Tensor], taps: Sequence[Tensor]
     ) -> Callable[[Mapping[Tensor, Array]], Mapping[Tensor, Array]]:
-        inner = self._between([source.source for source in sources], taps)
+        inner = self._between([source.source for source in sources], [tap.source for tap in taps])
 
         def run(values: Mapping[Tensor, Array]) -> Mapping[Tensor, Array]:
             with _running(self.model):
                 results = inner([self._library.to_tensor(values[source]) for source in sources])
-            if missing := [tap.name for tap in taps if tap not in results]:
+            if missing := [tap.name for tap in taps if tap.source not in results]:
                 raise CannotRun(f"{missing[0]} cannot be computed without the rest of the model")
-            return results
+            return {tap: results[tap.source] for tap in taps}
 
         return run
 
-    def _between(
-        self, sources: Sequence[Slot], taps: Sequence[Tensor]
-    ) -> Callable[[Sequence[Any]], dict[Tensor, Array]]:
+    def _between(self, sources: Sequence[Slot], taps: Sequence[Slot]) -> Callable[[Sequence[Any]], dict[Slot, Array]]:
         """Runs the steps that lead to the taps, and gives those taps that the sources reach."""
         given = set(sources)
-        needed, steps = {tap.source for tap in taps} - given, []
+        needed, steps = set(taps) - given, []
         for step in reversed(self._steps if needed else []):
             if needed.intersection(step.outputs):
                 needed |= set(step.needs) - given
                 steps.append(step)
 
-        def run(tensors: Sequence[Any]) -> dict[Tensor, Array]:
+        def run(tensors: Sequence[Any]) -> dict[Slot, Array]:
             values = dict(zip(sources, tensors, strict=False))
-            with self._library.keeping_state(self.model):
+            with self._library.keeping_state([step.call.layer for step in steps if step.stage and step.call.layer]):
                 for step in reversed(steps):
                     if all(slot in values for slot in step.needs):
                         results = step.run(*(values[slot] for slot in step.needs))
                         values.update(zip(step.outputs, results, strict=True))
-            return {tap: self._library.to_numpy(values[tap.source]) for tap in taps if tap.source in values}
+            return {tap: self._library.to_numpy(values[tap]) for tap in taps if tap in values}
 
         return run
 

@@ -237,7 +237,9 @@ def input_projections(library: Library, call: Call) -> list[Stage]:
         cell = direction.cell
         if kind_of(cell) not in ("LSTMCell", "GRUCell", "SimpleRNNCell") or (call.training and cell.dropout):
             return []
-        stage = _linear(library, _View.grouped(cell.kernel), cell, (2,), (2,))
+        # tf_keras saves a Bidirectional by the config that it was made from, which a new bias would not reach.
+        new_bias = NewBias.IMPOSSIBLE if hasattr(layer, "_backward_layer_config") else NewBias.FREE
+        stage = _linear(library, _View.grouped(cell.kernel), cell, (2,), (2,), new_bias=new_bias)
         shape = (*source.sizes[:2], int(cell.kernel.shape[1]))
         stages.append(replace(stage, role=f"input {index}", run=_product(library, stage), shape=shape))
     return stages

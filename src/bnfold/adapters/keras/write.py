@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -50,8 +50,12 @@ def write(library: Library, body: Body, edits: Edits, named: Collection[str] = (
     with room_for(4 * sum(1 for _ in body.walk())):
         if body.calls and body.calls[0].layer is body.owner:
             call = writer.call(body.calls[0])
-            return replace(body, owner=call.layer, calls=(call,))
-        return writer.body(body, keeps_names=True)
+            new = replace(body, owner=call.layer, calls=(call,))
+        else:
+            new = writer.body(body, keeps_names=True)
+    # The result is not compiled for training, but it predicts in the same way.
+    new.owner._jit_compile, new.owner._run_eagerly = body.owner._jit_compile, body.owner._run_eagerly
+    return new
 
 
 def _replay(model: Any, copier: Copier) -> Any:
@@ -64,23 +68,29 @@ def _replay(model: Any, copier: Copier) -> Any:
 class _Writer:
     def __init__(self, library: Library, edits: dict[Call, _Edit], taken: set[str], named: Collection[str]) -> None:
         self.library, self.edits, self.taken, self.named = library, edits, taken, named
+        self.counts: Counter[str] = Counter()
         self.copier = Copier(library, _replay)
         self.versions: dict[int, dict[Hashable, Any]] = defaultdict(dict)
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self.taken:
+            self.counts[stem] += 1
+            name = f"{stem}_{self.counts[stem]}"
+        self.taken.add(name)
+        return name
 
     def version(self, old: Any, key: Hashable, build: Any) -> Any:
         """Calls of a shared layer that change alike still share it. Each other version gets a name of its own."""
         versions = self.versions[id(old)]
         if key not in versions:
-            name, number = old.name, 0
-            while versions and name in self.taken:
-                number += 1
-                name = f"{old.name}_{number}"
-            self.taken.add(name)
+            name = self.fresh(old.name) if versions else old.name
             versions[key] = build(name)
             self.library.rename(versions[key], name)
         return versions[key]
 
     def body(self, old: Body, *, keeps_names: bool = False) -> Body:
+        self.taken.update(tensor._keras_history[0].name for tensor in old.owner.inputs)
         new = replace(old, calls=tuple(map(self.call, old.calls))).pruned()
         originals = {call.outputs: call for call in old.calls}
         untouched, calls = set(old.inputs), []
@@ -93,7 +103,7 @@ class _Writer:
                     untouched.add(call.outputs[0])
             calls.append(call)
         new = replace(new, calls=tuple(calls))
-        key = tuple((id(call.layer), id(call.bounds), call.name.rpartition("/")[2]) for call in calls)
+        key = tuple((id(call.layer), id(call.bounds)) for call in calls)
         return replace(new, owner=self.version(old.owner, key, lambda name: _assemble(self.library, new, name)))
 
     def placeholder(self, old: Call, new: Call) -> Call:
@@ -121,12 +131,14 @@ class _Writer:
             return replace(
                 call, layer=self.version(old, key, lambda name: stock_norm(self.library, call, name, edit.statistics))
             )
+        if edit.bounds:
+            call = replace(call, bounds=edit.bounds, bounds_name=self.fresh(f"{old.name}_clamp"))
         if edit.weights or (edit.bounds and hasattr(old, "bias")):
-            return replace(call, layer=self.reweighted(old, edit), bounds=edit.bounds)
+            return replace(call, layer=self.reweighted(old, edit))
         source = call.inputs[edit.terms[0] if edit.terms else 0]
         if not (edit.bypassed or edit.terms or edit.bounds):  # Dropped, but another output of its model needs it.
             return replace(call, layer=self.version(old, None, lambda _: self.copier.layer(old)))
-        new = replace(call, layer=None, args=(source,), kwargs={}, inputs=(source,), bounds=edit.bounds)
+        new = replace(call, layer=None, args=(source,), kwargs={}, inputs=(source,))
         return self.placeholder(call, new) if source.dtype != call.outputs[0].dtype else new
 
     def reweighted(self, old: Any, edit: _Edit) -> Any:
@@ -173,7 +185,7 @@ def _apply(library: Library, call: Call, values: list[Any]) -> list[Any]:
         values = invoke(library, call, values)
     if call.bounds is None:
         return values
-    return [clamped(library, values[0], call.bounds, call.outputs[0].dtype)]
+    return [clamped(library, call, values[0])]
 
 
 def _as_layer(library: Library, call: Call) -> Any:
@@ -182,8 +194,7 @@ def _as_layer(library: Library, call: Call) -> Any:
         return call.layer
     (source,) = call.inputs
     x = library.api.Input(shape=source.sizes[1:], dtype=str(source.dtype))
-    name = call.name.rpartition("/")[2]
-    return library.api.Model(x, _apply(library, call, [x])[0], name=name)
+    return library.api.Model(x, _apply(library, call, [x])[0], name=call.bounds_name)
 
 
 def _assemble(library: Library, body: Body, name: str) -> Any:
