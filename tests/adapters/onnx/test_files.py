@@ -1,5 +1,7 @@
 import collections
 import random
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -192,7 +194,7 @@ def mutate_fields(model, rng):
             lambda: tensor.dims.reverse(),
             lambda: setattr(tensor, "data_type", rng.randrange(40)),
             lambda: setattr(
-                tensor, "raw_data", rng.choice([b"", np.int64(number).tobytes(), rng.randbytes(len(tensor.raw_data))])
+                tensor, "raw_data", rng.choice([b"", np.int64(number).tobytes(), b"\xff" * len(tensor.raw_data)])
             ),
             lambda: setattr(model.opset_import[0], "version", rng.choice([number, rng.randrange(35)])),
             lambda: setattr(dims[0] if dims and rng.random() < 0.5 else dims.add(), "dim_value", number),
@@ -216,3 +218,27 @@ def test_mutated_files_give_results_or_clear_errors(tmp_path, mutate, constants)
             assert report.to_json() and str(report)
             outcomes["folded"] += 1
     assert min(outcomes["refused"], outcomes["folded"]) > 10
+
+
+PEAK_GROWTH = """
+import re, sys, bnfold, bnfold.adapters.onnx
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1]) * 1024
+start = peak()
+folded, report = bnfold.fold(bnfold.load(sys.argv[1]))
+bnfold.save(folded, sys.argv[1])
+print(len(report.removed), peak() - start)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_external_model_folds_in_less_than_two_and_a_half_times_its_size(tmp_path):
+    net = Net()
+    x, kernel = net.input("n", 2048), net.random(2048, 2048)
+    for _ in range(16):
+        x = net.op("Tanh", net.norm(net.op("MatMul", x, kernel), 2048))
+    path = save_external(net.model(x), tmp_path / "large.onnx")
+    printed = subprocess.run([sys.executable, "-c", PEAK_GROWTH, path], capture_output=True, check=True).stdout
+    removed, growth = map(int, printed.split())
+    assert removed == 16
+    assert growth < 2.5 * (tmp_path / "weights.bin").stat().st_size

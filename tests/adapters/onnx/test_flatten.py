@@ -255,3 +255,16 @@ def test_chain_far_deeper_than_the_recursion_limit_folds():
     for _ in range(1500):
         x = net.op("Identity", x)
     fold(net.model(net.norm(x)))
+
+
+def test_branches_that_fold_alike_share_the_kernel_but_not_each_other_s_bias():
+    net = Net()
+    x, kernel = net.input("n", 4, 6, 6), net.constant(net.random(4, 4, 3, 3))
+    bias, statistics = net.random(4), net.statistics(4)
+
+    def branch(inner):
+        return inner.op("BatchNormalization", inner.op("Conv", x, kernel, bias), *statistics)
+
+    model = net.model(branching(net, branch, branch))
+    both_ways(model, folded := fold(model))
+    assert [tensor.name for tensor in folded.graph.initializer] == [kernel]

@@ -1,5 +1,8 @@
 """What survives a fold, the options, and running models that ONNX Runtime does not take as they are."""
 
+import cProfile
+import pstats
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -234,3 +237,59 @@ def test_a_graph_without_its_model_is_refused():
     net = Net()
     with pytest.raises(bnfold.InputError, match="pass the ModelProto"):
         bnfold.fold(net.graph(conv_and_norm(net)))
+
+
+def test_norm_after_a_custom_op_takes_its_rank_from_the_next_layer_or_says_that_it_lacks_one():
+    net = Net()
+    x = net.op("Mystery", net.input(2, 4), domain="vendor")
+    unranked = net.op("Sin", net.norm(net.op("Mystery", x, domain="vendor")))
+    _, report = bnfold.fold(net.model(net.op("Gemm", net.norm(x), net.random(3, 4), transB=1), unranked))
+    assert len(report.removed) == len(report.kept) == 1
+    assert "rank" in report.kept[0].reason
+
+
+def test_overridable_input_that_nothing_reads_needs_no_value():
+    net = Net()
+    y = conv_and_norm(net)
+    net.constant(np.ones(3), "spare")
+    model = net.model(y)
+    list_as_inputs(model, model.graph.initializer[-1:])
+    assert bnfold.fold(model)[1].verification.inputs
+
+
+def test_opset_from_the_future_is_refused():
+    net = Net()
+    model = net.model(conv_and_norm(net))
+    model.opset_import[0].version = onnx.defs.onnx_opset_version() + 1
+    with pytest.raises(bnfold.InputError, match="upgrade onnx"):
+        bnfold.fold(model)
+
+
+def test_doc_string_that_is_not_utf_8_does_not_stop_a_fold():
+    net = Net()
+    model = net.model(conv_and_norm(net))
+    model.graph.node[0].doc_string = "cafe"
+    folded, _ = bnfold.fold(onnx.ModelProto.FromString(model.SerializeToString().replace(b"cafe", b"caf\xe9")))
+    assert folded.graph.node[0].doc_string == "caf\ufffd"
+
+
+def test_result_is_verified_under_the_feed_that_made_it():
+    net = Net()
+    model = net.model(net.op("Mul", conv_and_norm(net), net.input(name="gain")))
+    folded, _ = bnfold.fold(model, feed={"gain": 2})
+    assert bnfold.verify(model, folded, feed={"gain": 2}).ok
+    assert not bnfold.verify(model, folded, feed={"gain": 3}).ok
+
+
+def test_work_grows_in_proportion_when_every_region_is_run_alone():
+    def calls(norms):
+        net = Net()
+        x = net.input(1, 4, 2, 2)
+        for _ in range(norms):
+            x = net.op("Mystery", net.norm(net.conv(x, size=1)), domain="vendor")
+        with cProfile.Profile() as profile:
+            assert len(bnfold.fold(net.model(x))[1].removed) == norms
+        return pstats.Stats(profile).total_calls
+
+    calls(1)
+    assert calls(200) < 11 * calls(20)

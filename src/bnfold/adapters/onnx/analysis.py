@@ -41,7 +41,8 @@ _MALFORMED = (
 def blaming(node: NodeProto) -> Iterator[None]:
     """Report a node that contradicts its op's definition."""
     try:
-        yield
+        with np.errstate(all="ignore"):
+            yield
     except _MALFORMED as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -60,7 +61,7 @@ class Analysis:
         self._symbols = (f"size {number}" for number in itertools.count())
         graphs = protos.all_graphs(flat.model.graph)
         self._declared = {value.name: value.type for graph in graphs for value in (*graph.value_info, *graph.output)}
-        self._implied = _implied_shapes(graphs)
+        self._implied = _implied_shapes(graphs, self._opset)
         self._graph(flat.model.graph, owner=None)
 
     def _graph(self, graph: GraphProto, owner: Step | None) -> None:
@@ -131,7 +132,7 @@ class Analysis:
         """What an If's branches agree on; for a loop's state, what its start and its body agree on."""
         results = [[self.values[value.name] for value in graph.output] for graph in graphs]
         if step.op == "Loop":
-            results = [results[0][1:], [step.input(position) for position in range(2, len(step.inputs))]]
+            results = [results[0][1:], [value for value in step.inputs[2:] if value is not None]]
         elif step.op != "If":
             return {}
         return {name: _common(*values) for name, *values in zip(step.node.output, *results, strict=False)}
@@ -198,8 +199,8 @@ def _common(first: Value, second: Value) -> TypeProto:
     return helper.make_tensor_type_proto(first.type.tensor_type.elem_type, shape)
 
 
-def _implied_shapes(graphs: Sequence[GraphProto]) -> dict[str, TypeProto]:
-    """The rank, channels and type that a conv demands of its input, which may be all that is known after a custom op.
+def _implied_shapes(graphs: Sequence[GraphProto], opset: int) -> dict[str, TypeProto]:
+    """The rank, channels and type that a layer demands of its input: after a custom op, all that is known.
 
     Only within one graph: a conv in a branch says nothing of the runs that take the other.
     """
@@ -215,15 +216,22 @@ def _implied_shapes(graphs: Sequence[GraphProto]) -> dict[str, TypeProto]:
                 continue
             if op in _KEEPS_SHAPE and protos.first_output(node) in implied:
                 implied[node.input[0]] = implied[protos.first_output(node)]
-            elif op in ("Conv", "ConvTranspose") and len(node.input) > 1 and node.input[1] in stored:
-                kernel = stored[node.input[1]]
-                if len(kernel.dims) > 2:
-                    groups = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
-                    with blaming(node):
-                        channels = kernel.dims[1] * groups if op == "Conv" else kernel.dims[0]
-                        shape = [None, channels, *[None] * (len(kernel.dims) - 2)]
+            elif len(node.input) > 1 and (kernel := stored.get(node.input[1])) is not None:
+                with blaming(node):
+                    if (shape := _demanded(node, list(kernel.dims), opset)) is not None:
                         implied[node.input[0]] = helper.make_tensor_type_proto(kernel.data_type, shape)
     return implied
+
+
+def _demanded(node: NodeProto, kernel: list[int], opset: int) -> Shape | None:
+    op = protos.standard_op(node)
+    if op in ("Conv", "ConvTranspose") and len(kernel) > 2:
+        channels = kernel[1] * protos.attributes(node).get("group", 1) if op == "Conv" else kernel[0]
+        return (None, channels, *[None] * (len(kernel) - 2))
+    # From opset 29, Gemm takes any rank.
+    if op == "Gemm" and len(kernel) == 2 and opset < 29 and not protos.attributes(node).get("transA"):
+        return None, kernel[bool(protos.attributes(node).get("transB"))]
+    return None
 
 
 def _reshaped(step: Step) -> Shape | None:

@@ -43,10 +43,10 @@ def _in_opset_7(node: NodeProto) -> list[NodeProto]:
     # The second operand was aligned from `axis` on. With all axes reversed that is the alignment of later opsets.
     (first, second), output = node.input, node.output[0]
     left, padded, right, result = (f"{output} {part}" for part in ("left", "padded", "right", "reversed"))
-    padding = ("Unsqueeze", {"axes": range(axis)}) if axis else ("Identity", {})
+    padding = helper.make_node("Unsqueeze" if axis else "Identity", [second], [padded], axes=range(axis) or None)
     return [
         helper.make_node("Transpose", [first], [left]),
-        helper.make_node(padding[0], [second], [padded], **padding[1]),
+        padding,
         helper.make_node("Transpose", [padded], [right]),
         helper.make_node(node.op_type, [left, right], [result], node.name),
         helper.make_node("Transpose", [result], [output]),

@@ -24,9 +24,7 @@ def _batch_norm(step: Step) -> Reading:
         raise Unreadable(f"{step.name} normalises with each batch's own statistics", "export the model in eval mode")
     for position in STATISTICS.values():
         step.weights(position)
-    shape = step.input().shape
-    if shape is None:
-        raise Unreadable(f"the rank of {step.name}'s input is not known", "declare its shape in the model")
+    shape = step.shape()
     stored = {name: step.constant(position).astype(np.float64) for name, position in STATISTICS.items()}
     # Before opset 9, `spatial=0` gives each position its own statistics.
     per_position = not step.attributes.get("spatial", 1) and stored["mean"].ndim > 1

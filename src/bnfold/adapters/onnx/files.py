@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
-from onnx import ModelProto
+from google.protobuf.message import DecodeError, Message
+from onnx import GraphProto, ModelProto
 
 from bnfold.adapters.onnx.flatten import flatten
-from bnfold.adapters.onnx.protos import all_tensors
+from bnfold.adapters.onnx.protos import all_tensors, copy_fields
 from bnfold.adapters.onnx.weights import ExternalModel, Weights, byte_count, point, stubs, where
 from bnfold.errors import InputError
 from bnfold.graph import Array
@@ -76,7 +76,7 @@ def save(model: Any, path: Path) -> None:
     elif sum(byte_count(tensor) for tensor in all_tensors(model)) < _PROTOBUF_BYTES - _GRAPH_BYTES:
         for stub in stubs(model):
             Weights().source(stub)
-        path.write_bytes(model.SerializeToString())
+        _write(model, path)
     else:
         flat = flatten(model)
         _save_external(flat.restored(), flat.weights, path)
@@ -97,4 +97,29 @@ def _save_external(model: ModelProto, weights: Weights, path: Path) -> None:
     unnamed.rename(path.with_name(name))
     for stub, (offset, length) in zip(external, places, strict=True):
         point(stub, location=name, offset=offset, length=length)
-    path.write_bytes(model.SerializeToString())
+    _write(model, path)
+
+
+def _write(model: ModelProto, path: Path) -> None:
+    """Node by node and tensor by tensor: serialising a message whole takes twice its size in memory."""
+    head, rest = ModelProto(), GraphProto()
+    copy_fields(model, head, skip=["graph"])
+    copy_fields(model.graph, rest, skip=["node", "initializer"])
+    parts: list[tuple[int, Message]] = [(GraphProto.NODE_FIELD_NUMBER, node) for node in model.graph.node]
+    parts += [(GraphProto.INITIALIZER_FIELD_NUMBER, tensor) for tensor in model.graph.initializer]
+    headers = [(_header(number, size := part.ByteSize()), size) for number, part in parts]
+    total = rest.ByteSize() + sum(len(header) + size for header, size in headers)
+    with path.open("wb") as file:
+        file.writelines([head.SerializeToString(), _header(ModelProto.GRAPH_FIELD_NUMBER, total)])
+        for (header, _), (_, part) in zip(headers, parts, strict=True):
+            file.writelines([header, part.SerializeToString()])
+        file.write(rest.SerializeToString())
+
+
+def _header(number: int, size: int) -> bytes:
+    """What protobuf puts before a nested message: its field's number and wire type, then its size, 7 bits a byte."""
+    header = bytearray([number << 3 | 2])
+    while size > 127:
+        header.append(size & 127 | 128)
+        size >>= 7
+    return bytes([*header, size])

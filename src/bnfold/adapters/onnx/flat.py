@@ -6,9 +6,10 @@ import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 from bnfold.adapters.onnx import protos
 from bnfold.adapters.onnx.weights import ExternalModel, Weights, stubs, where
@@ -32,6 +33,13 @@ class Flat:
     opened: set[int] = field(default_factory=set)
     """The calls in which something has changed. They stay inlined, and the others are restored."""
     suffixes: Counter[str] = field(default_factory=Counter)
+
+    @cached_property
+    def initializers(self) -> dict[str, TensorProto | SparseTensorProto]:
+        """Those of every graph. For use once the model has stopped changing."""
+        graphs = protos.all_graphs(self.model.graph)
+        sparse = {tensor.values.name: tensor for graph in graphs for tensor in graph.sparse_initializer}
+        return {**sparse, **{tensor.name: tensor for graph in graphs for tensor in graph.initializer}}
 
     def copy(self) -> Flat:
         return replace(

@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, defs, helper
 
 from bnfold import limits
 from bnfold.adapters.onnx import protos
@@ -20,6 +20,8 @@ def flatten(source: ModelProto | ExternalModel) -> Flat:
     model, data = (source.proto, source.data) if isinstance(source, ExternalModel) else (source, {})
     if not model.graph.output:
         raise InputError("the model's graph has no outputs; export it again")
+    if (opset := protos.standard_opset(model)) > defs.onnx_opset_version():
+        raise InputError(f"the model's opset, {opset}, is newer than the installed onnx package; upgrade onnx")
     functions = {function_key(function): function for function in model.functions}
     limits.check("the number of nodes", _Sizes(functions).count(model.graph.node, 0), limits.NODES)
     names: set[str] = set()
@@ -124,7 +126,7 @@ class _Flattener:
         protos.copy_fields(source, target, skip=["attribute"])
         protos.rename_in_node(target, scope.rename)
         if scope.prefix and source.name:
-            target.name = self.flat.fresh(scope.prefix + source.name)
+            target.name = self.flat.fresh(scope.prefix + target.name)
         for written in source.attribute:
             value = scope.arguments.get(written.ref_attr_name) if written.ref_attr_name else written
             if value is None:

@@ -26,7 +26,6 @@ class Probe:
         self._renames = renames
         self._producers = {name: node for graph in graphs for node in graph.node for name in node.output if name}
         self._inputs = {value.name for graph in graphs for value in graph.input} - flat.listed
-        self._stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
 
     @cached_property
     def _analysis(self) -> Analysis:
@@ -86,7 +85,7 @@ class Probe:
         nodes, seen, pending = [], set(given), list(wanted)
         while pending:
             name = pending.pop()
-            if name in seen or name in self._stored:
+            if name in seen or name in self._flat.initializers:
                 continue
             node = extra.get(name) or self._producers.get(name)
             if node is None:

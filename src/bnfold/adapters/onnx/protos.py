@@ -11,6 +11,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 from bnfold.graph import Dim, Shape
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+_GRAPH_TYPES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 
 
 def standard_op(node: NodeProto) -> str:
@@ -36,6 +37,8 @@ def attributes(node: NodeProto) -> dict[str, Any]:
 
 
 def graphs_in(attribute: AttributeProto) -> list[GraphProto]:
+    if attribute.type not in _GRAPH_TYPES:
+        return []
     return [attribute.g] if attribute.HasField("g") else list(attribute.graphs)
 
 

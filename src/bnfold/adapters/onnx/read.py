@@ -82,7 +82,9 @@ class _Reader:
             tensor.pinned = Refusal(f"{step.name} takes {tensor.name} as a parameter")
 
     def _readings(self, step: Step, outputs: Sequence[Value]) -> list[Reading]:
-        if not step.op or not any(value and value.type.tensor_type.elem_type in FLOATS for value in step.inputs[:1]):
+        if step.op == "BatchNormalization" and step.input().shape is None:
+            raise Unreadable(f"the rank of {step.name}'s input is not known", "declare its shape in the model")
+        if not step.op or step.input().type.tensor_type.elem_type not in FLOATS:
             raise Unknown
         shapes = [value.shape for value in outputs if value.shape is not None]
         if step.op in _READERS:

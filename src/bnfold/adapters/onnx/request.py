@@ -92,9 +92,10 @@ def settle_branches(flat: Flat) -> list[str]:
 
 
 def _taken(step: Step) -> str | None:
-    if step.op != "If" or not step.is_constant(0) or step.input().size != 1:
+    condition = step.optional(0)
+    if step.op != "If" or condition is None or condition.load is None or condition.size != 1:
         return None
-    branch = "then_branch" if step.constant(0).item() else "else_branch"
+    branch = "then_branch" if condition.load().item() else "else_branch"
     return branch if _holds_norm(step.node) and branch in step.attributes else None
 
 

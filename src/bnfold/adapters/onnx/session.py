@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import zlib
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import onnxruntime as ort
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from bnfold.adapters.onnx import dialect, protos
-from bnfold.adapters.onnx.flat import Flat, call_key, function_key
+from bnfold.adapters.onnx.flat import Flat
 from bnfold.adapters.onnx.weights import Weights, is_heavy, is_stub, point, stubs
 from bnfold.errors import CannotRun, Error
 from bnfold.graph import Array
@@ -110,12 +111,13 @@ def _assemble(
     graph.node.extend(nodes)
     graph.input.extend(inputs)
     graph.output.extend(ValueInfoProto(name=name) for name in outputs)
-    free = {*outputs, *(name for node in graph.node for name in protos.reads(node))}
-    for source in protos.all_graphs(flat.model.graph):
-        graph.initializer.extend(tensor for tensor in source.initializer if tensor.name in free)
-        graph.sparse_initializer.extend(sparse for sparse in source.sparse_initializer if sparse.values.name in free)
-    functions = {function_key(function) for function in flat.model.functions}
-    if any(call_key(node) in functions for node in protos.all_nodes(graph.node)):
+    read = (name for node in graph.node for name in protos.reads(node))
+    free = dict.fromkeys([*(value.name for value in inputs), *outputs, *read])
+    stored = [flat.initializers[name] for name in free if name in flat.initializers]
+    graph.initializer.extend(tensor for tensor in stored if isinstance(tensor, TensorProto))
+    graph.sparse_initializer.extend(tensor for tensor in stored if not isinstance(tensor, TensorProto))
+    # A function that takes a graph as an attribute is not inlined.
+    if any(node.domain and protos.subgraphs(node) for node in protos.all_nodes(graph.node)):
         model.functions.extend(flat.model.functions)
     return model
 
@@ -143,9 +145,10 @@ def _seed(model: ModelProto) -> bool:
         for node in protos.all_nodes(model.graph.node)
         if protos.standard_op(node) in _RANDOM or (protos.standard_op(node) == "Dropout" and len(node.input) > 2)
     ]
-    for number, node in enumerate(random):
-        if not any(attribute.name == "seed" for attribute in node.attribute):
-            node.attribute.append(helper.make_attribute("seed", number if node.op_type == "Dropout" else float(number)))
+    for node in random:
+        if "seed" not in protos.attributes(node):
+            seed = zlib.crc32(node.name.encode()) & 0xFFFF
+            node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
     return bool(random)
 
 

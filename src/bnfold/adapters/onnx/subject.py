@@ -32,19 +32,25 @@ def open_model(model: Any, options: Request) -> OnnxSubject:
         request.pin_inputs(flat, options.feed)
     if options.outputs:
         request.choose_outputs(flat, options.outputs)
-    notes = request.settle_branches(flat)
-    return OnnxSubject(flat, notes)
+    return OnnxSubject(flat, request.settle_branches(flat), {}, opened=model)
 
 
 class OnnxSubject:
-    def __init__(self, flat: Flat, notes: Sequence[str], renames: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        flat: Flat,
+        notes: Sequence[str],
+        renames: Mapping[str, str],
+        opened: ModelProto | ExternalModel | None = None,
+    ) -> None:
         self.flat = flat
         self._notes = notes
-        self._renames = renames or {}
+        self._renames = renames
+        self._opened = opened
 
     @cached_property
     def model(self) -> ModelProto | ExternalModel:
-        return self.flat.export()
+        return self.flat.export() if self._opened is None else self._opened
 
     @property
     def notes(self) -> Sequence[str]:

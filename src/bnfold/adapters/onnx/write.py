@@ -18,7 +18,7 @@ from bnfold.graph import Affine, Array, Clamp, Edits, NewWeights, Node, Statisti
 
 def write(original: Flat, edits: Edits) -> tuple[Flat, dict[str, str]]:
     """The edited model, and the new name of each value whose place another has taken."""
-    writer = _Writer(original.copy())
+    writer = _Writer(original.copy(), {tensor.name for tensor in edits.changed})
     for node in sorted(edits.nodes(), key=lambda node: node.position):
         writer.apply(node, edits)
     return writer.flat, writer.finish()
@@ -27,22 +27,23 @@ def write(original: Flat, edits: Edits) -> tuple[Flat, dict[str, str]]:
 @dataclass(frozen=True)
 class _NewConstant:
     array: Array
-    wish: str
-    """The name of the constant that it replaces, if any."""
+    replaces: str
+    """Empty if the op had no such input."""
     name: str
 
 
 class _Writer:
-    def __init__(self, flat: Flat) -> None:
+    def __init__(self, flat: Flat, changed: set[str]) -> None:
         self.flat = flat
         self._graphs = protos.all_graphs(flat.model.graph)
         self._producers = {name: (node, graph) for graph in self._graphs for node in graph.node for name in node.output}
         self._outputs = {value.name for graph in self._graphs for value in graph.output}
+        self._kernels: dict[Hashable, Array] = {}
         self._constants: dict[Hashable, _NewConstant] = {}
         self._inserted: dict[str, list[NodeProto]] = defaultdict(list)
         """The nodes to put before each node, by its first output."""
         self._bypassed: list[NodeProto] = []
-        self._changed: set[str] = set()
+        self._changed = changed
         self._suspects: list[str] = []
 
     def apply(self, node: Node, edits: Edits) -> None:
@@ -64,8 +65,6 @@ class _Writer:
             self._suspects += proto.output
         if node in edits.bypassed or (node in edits.dropped and isinstance(node.op, Affine)):
             self._keep(proto, data)
-        elif node not in edits.dropped and node not in edits.terms:
-            self._changed.add(protos.first_output(proto))
 
     def _keep(self, proto: NodeProto, inputs: list[str]) -> None:
         proto.input[:] = inputs
@@ -79,9 +78,10 @@ class _Writer:
         assert isinstance(reading, linear.Weighted)
         dtype, storage = reading.op.kernel.dtype, reading.storage
         if new.kernel is not None:
-            key = (new.kernel, storage)
-            kernel = self._constants[key].array if key in self._constants else storage.from_view(new.kernel())
-            self._set_input(proto, storage.position, kernel, "kernel", key)
+            if new.kernel not in self._kernels:
+                self._kernels[new.kernel] = new.kernel()
+            kernel = storage.from_view(self._kernels[new.kernel])
+            self._set_input(proto, storage.position, kernel, "kernel", (new.kernel, storage))
             _reset_factor(proto, "alpha")
         if new.bias is None:
             return
@@ -131,12 +131,12 @@ class _Writer:
         tag(proto, calls)
 
     def _set_input(self, proto: NodeProto, position: int, array: Array, role: str, key: Hashable = None) -> None:
-        """Uses that give the same key share one constant."""
+        """Uses of one old constant that give the same key share the new one."""
         proto.input.extend([""] * (position + 1 - len(proto.input)))
-        wish = proto.input[position] or f"{protos.label(proto)}_{role}"
-        key = object() if key is None else key
+        old = proto.input[position]
+        key = (old, object() if key is None else key)
         if key not in self._constants:
-            self._constants[key] = _NewConstant(array, wish, self.flat.fresh(wish))
+            self._constants[key] = _NewConstant(array, old, self.flat.fresh(old or f"{protos.label(proto)}_{role}"))
         proto.input[position] = self._constants[key].name
 
     def finish(self) -> dict[str, str]:
@@ -161,7 +161,6 @@ class _Writer:
             can_rename = producer is not None and producer[1] is self._producers[result][1]
             if can_rename and source not in self._outputs and (source in self._changed or result in self._outputs):
                 renames[source] = result
-                self._changed.add(result)
             elif result in self._outputs:
                 continue
             else:
@@ -183,15 +182,15 @@ class _Writer:
         stored |= {name: node.attribute[0].t for name, node in holders.items()}
         in_place = {}
         for constant in self._constants.values():
-            tensor = stored.get(constant.wish)
-            if tensor is None or constant.wish in in_use or tuple(tensor.dims) != constant.array.shape:
+            tensor = stored.get(constant.replaces) if constant.replaces else None
+            if tensor is None or constant.replaces in in_use or tuple(tensor.dims) != constant.array.shape:
                 tensor = main.initializer.add(name=constant.name)
                 self._list_as_input(main, tensor, constant.array)
             else:
-                in_use.add(constant.wish)
-                in_place[constant.name] = constant.wish
-                if constant.wish in holders:
-                    self.flat.touch(holders[constant.wish])
+                in_use.add(constant.replaces)
+                in_place[constant.name] = constant.replaces
+                if constant.replaces in holders:
+                    self.flat.touch(holders[constant.replaces])
             self.flat.weights.store(constant.array, tensor)
         self.flat.rename(in_place)
 
