@@ -80,7 +80,7 @@ def test_archive_that_unpacks_too_large_is_refused_unread(tmp_path):
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("assets/big", b"0")
         archive.getinfo("assets/big").file_size = limits.UNPACKED_ARCHIVE_BYTES
-    with pytest.raises(bnfold.InputError, match="unpacked size.*limit"):
+    with pytest.raises(bnfold.InputError, match=r"unpacked size.*limit"):
         bnfold.load(path)
 
 
@@ -111,7 +111,7 @@ def test_model_folds_up_to_the_nesting_limit_and_no_further():
 def test_lambda_needs_trust(api, suffix, tmp_path):
     model = small(api, api.layers.Lambda(lambda x: x * x, output_shape=(2,)))
     path = saved(model, tmp_path / f"m{suffix}")
-    with pytest.raises(bnfold.InputError, match="code of its own.*Lambda.*--trust-code"):
+    with pytest.raises(bnfold.InputError, match=r"code of its own.*Lambda.*--trust-code"):
         bnfold.load(path)
     bnfold.save(fold(bnfold.load(path, trust_code=True))[0], path)
     assert_same(model, bnfold.load(path, trust_code=True))
@@ -142,7 +142,7 @@ def test_tensorflow_arithmetic_loads_but_a_call_with_side_effects_needs_trust(su
 def test_file_cannot_make_tf_keras_import_or_call_what_it_names(entry, suffix, tmp_path):
     path = saved(small(tf_keras), tmp_path / f"m{suffix}")
     with_config(path, lambda config: config.replace('"linear"', json.dumps(entry), 1))
-    with pytest.raises(bnfold.InputError, match="--trust-code|--import"):
+    with pytest.raises(bnfold.InputError, match=r"--trust-code|--import"):
         bnfold.load(path)
     assert "this" not in sys.modules
 
@@ -156,7 +156,7 @@ def test_custom_layer_loads_once_its_class_exists(api, suffix, tmp_path):
     model = small(api, Square())
     path = saved(model, tmp_path / f"m{suffix}")
     Square.__name__ = "Elsewhere"
-    with pytest.raises(bnfold.InputError, match="needs Square.*--import"):
+    with pytest.raises(bnfold.InputError, match=r"needs Square.*--import"):
         bnfold.load(path)
     Square.__name__ = "Square"
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ _SYNONYMS = {
     "reducesum": "sum",
     "reducemax": "max",
 }
-_ARGUMENTS = {"perm": "axes", "paddings": "pad_width", "alpha": "negative_slope"}
+_ARGUMENTS = {"perm": "axes", "paddings": "pad_width", "alpha": "negative_slope", "variance_epsilon": "epsilon"}
 
 
 def op_name(library: Library, layer: Any) -> str:
@@ -165,7 +166,7 @@ def _unary(library: Library, call: Call, name: str, operands: list[Any], setting
             order = range(source.rank)[::-1] if settings["axes"] is None else settings["axes"]
             return Transpose(tuple(int(each) % source.rank for each in order))
         case "reshape" if None not in source.sizes[1:] + result.sizes[1:]:
-            same = np.prod(source.sizes[1:]) == np.prod(result.sizes[1:])  # type: ignore[arg-type,unused-ignore]
+            same = math.prod(filter(None, source.sizes[1:])) == math.prod(filter(None, result.sizes[1:]))
             return Reshape(named(sizes, "batch"), named(result.sizes, "batch" if same else None))
         case "squeeze" if axis is not None:
             return Reshape.squeezing(sizes, _axes(axis, source.rank))
@@ -188,7 +189,7 @@ def _batch_norm(library: Library, call: Call, settings: dict[str, Any]) -> Op:
     gamma, beta = settings["scale"], settings["offset"]
     values = (settings["mean"], settings["variance"], 1 if gamma is None else gamma, 0 if beta is None else beta)
     mean, variance, gamma, beta = np.broadcast_arrays(*(constant(library, value) for value in values))
-    epsilon, rank = float(settings.get("epsilon", settings.get("variance_epsilon"))), call.inputs[0].rank
+    epsilon, rank = float(settings["epsilon"]), call.inputs[0].rank
     if mean.ndim != 1:
         return Opaque()
     (axis,) = _axes(settings.get("axis", -1), rank)

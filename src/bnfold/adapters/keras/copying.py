@@ -90,9 +90,8 @@ class Copier:
             if name in own or name.startswith(_TRACKING):
                 continue
             copied = self._value(value)
-            # Assignment makes Keras track a value. A plain list or dict is one that it was told not to track.
             inert = copied is value and not isinstance(value, self.library.api.metrics.Metric)
-            if name in vars(old) and (inert or type(value) in (list, dict)):
+            if name in vars(old) and (inert or not self.library.tracks(old, name)):
                 vars(new)[name] = value
             else:
                 setattr(new, name, copied)

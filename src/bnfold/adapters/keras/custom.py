@@ -19,7 +19,7 @@ _INSIDES = frozenset({"layers", "get_layer", "operations", "submodules"})
 
 def stock_class(layer: Any) -> type | None:
     """The stock class that this layer behaves as at inference, if it does."""
-    stock = _stock_class(type(layer))  # type: ignore[arg-type,unused-ignore]
+    stock = _stock_class(type(layer))
     patched = stock and any(name in vars(layer) for name in ("call", "convolution_op"))
     return None if patched else stock
 
@@ -78,7 +78,7 @@ def _methods(cls: type) -> Iterator[tuple[str, CodeType]]:
         if is_stock(base) or package_of(base) in ("tensorflow", "torch"):
             continue
         for name, member in vars(base).items():
-            function = inspect.unwrap(member.fget if isinstance(member, property) else member)
+            function = inspect.unwrap(getattr(member, "fget", member))
             pending = [function.__code__] if inspect.isfunction(function) else []
             while pending:
                 code = pending.pop()

@@ -80,6 +80,10 @@ class Keras3:
             new.regularizer, new.constraint = old.regularizer, old.constraint
         return new
 
+    def tracks(self, layer: Any, attribute: str) -> bool:
+        """Whether the layers and variables in an attribute count as the layer's own, as assignment makes them."""
+        return type(vars(layer)[attribute]) not in (list, dict)
+
     def seal(self, layer: Any) -> None:
         """What Keras does once a layer is built."""
         if layer.built:
@@ -88,7 +92,7 @@ class Keras3:
 
     def keeping_state(self, layers: Sequence[Any]) -> AbstractContextManager[object]:
         """Calls made inside leave the layers' statistics, recurrent states and random seeds as they were."""
-        return keras.StatelessScope()  # type: ignore[no-any-return,unused-ignore]
+        return keras.StatelessScope()
 
 
 class Keras2(Keras3):
@@ -152,6 +156,9 @@ class Keras2(Keras3):
             aggregation=old.aggregation,
         )
         return type(old)(new) if type(old).__name__ == "AutoCastVariable" else new
+
+    def tracks(self, layer: Any, attribute: str) -> bool:
+        return layer._lookup_dependency(attribute) is not None
 
     def seal(self, layer: Any) -> None:
         pass

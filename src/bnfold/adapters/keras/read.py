@@ -86,7 +86,7 @@ def _why_fixed(step: Step, request: Request) -> Refusal | None:
 
 def _unsaved(calls: Sequence[Call]) -> dict[Call, Refusal]:
     """Calls in the parts that a class builds itself: loading a file would bring their batch norms back."""
-    locks = {}
+    locks: dict[Call, Refusal] = {}
     for call in calls:
         stored = _names_in_config(call.layer) if call.parts else set()
         for part in call.parts:

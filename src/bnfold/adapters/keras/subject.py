@@ -112,9 +112,11 @@ class KerasSubject:
         return read(self._library, self._body, self._steps, self._request, [each.name for each in self._declared])
 
     def write(self, edits: Edits) -> KerasSubject:
-        return KerasSubject(
-            self._library, write(self._library, self._body, edits, self._request.outputs), self._request
-        )
+        try:
+            body = write(self._library, self._body, edits, self._request.outputs)
+        except Exception as error:  # Rebuilding calls each layer again, the user's own included.
+            raise InputError(f"Keras could not rebuild {self.model.name} from its layers: {cause(error)}") from error
+        return KerasSubject(self._library, body, self._request)
 
     def _copy(self) -> Body:
         return write(self._library, Tracer(self._library).model(self.model), Edits())
@@ -132,12 +134,10 @@ class KerasSubject:
         if self._compiled:
             return self.model.predict_on_batch(argument)
         mode = {"training": False} if self._library.takes_training(self.model) else {}
-        parameters = inspect.signature(self.model.call).parameters.values()
-        required = [
-            each for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
-        ]
+        spec = inspect.getfullargspec(self.model.call)
+        required = set(spec.args[1 : len(spec.args) - len(spec.defaults or ())]) - {"training", "mask"}
         with self._library.keeping_state([self.model]):
-            if len([each for each in required if each.name != "training"]) <= 1:
+            if len(required) <= 1:
                 return self.model(argument, **mode)
             return self.model(**argument, **mode) if isinstance(argument, dict) else self.model(*argument, **mode)
 

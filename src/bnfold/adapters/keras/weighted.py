@@ -14,7 +14,7 @@ import numpy as np
 from bnfold.adapters.keras.calls import Call
 from bnfold.adapters.keras.copying import Change, Copier
 from bnfold.adapters.keras.custom import kind_of
-from bnfold.adapters.keras.library import Library, dtype_of
+from bnfold.adapters.keras.library import Keras2, Library, dtype_of
 from bnfold.adapters.keras.stages import Stage, activation_op, constant, in_numpy
 from bnfold.graph import Array, Identity, Kernel, Linear, NewBias, NewWeights, Window
 
@@ -238,7 +238,7 @@ def input_projections(library: Library, call: Call) -> list[Stage]:
         if kind_of(cell) not in ("LSTMCell", "GRUCell", "SimpleRNNCell") or (call.training and cell.dropout):
             return []
         # tf_keras saves a Bidirectional by the config that it was made from, which a new bias would not reach.
-        new_bias = NewBias.IMPOSSIBLE if hasattr(layer, "_backward_layer_config") else NewBias.FREE
+        new_bias = NewBias.IMPOSSIBLE if len(directions) > 1 and library.name == Keras2.name else NewBias.FREE
         stage = _linear(library, _View.grouped(cell.kernel), cell, (2,), (2,), new_bias=new_bias)
         shape = (*source.sizes[:2], int(cell.kernel.shape[1]))
         stages.append(replace(stage, role=f"input {index}", run=_product(library, stage), shape=shape))

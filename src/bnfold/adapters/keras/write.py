@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from bnfold.adapters.keras.calls import Body, Call, Slot, Tracer, is_norm
@@ -40,6 +40,7 @@ def _by_call(edits: Edits) -> dict[Call, _Edit]:
         edit.statistics = edits.statistics.get(node, edit.statistics)
         edit.bounds = edits.clamps.get(node, edit.bounds)
         edit.terms = edits.terms.get(node, edit.terms)
+        # Dropped nodes go because nothing reads them, unless a nested model still returns them.
         edit.bypassed |= node in edits.bypassed or (node in edits.dropped and isinstance(node.op, Affine))
     return calls
 
@@ -80,7 +81,7 @@ class _Writer:
         self.taken.add(name)
         return name
 
-    def version(self, old: Any, key: Hashable, build: Any) -> Any:
+    def version(self, old: Any, key: Hashable, build: Callable[[str], Any]) -> Any:
         """Calls of a shared layer that change alike still share it. Each other version gets a name of its own."""
         versions = self.versions[id(old)]
         if key not in versions:
@@ -113,31 +114,26 @@ class _Writer:
         return replace(new, layer=layer)
 
     def call(self, call: Call) -> Call:
-        old, edit = call.layer, self.edits.get(call) if not call.body else None
+        old, edit = call.layer, self.edits.get(call, _Edit())
         if call.body:
             return self.nested(call, call.body)
         if call.parts:
             return self.holder(call)
-        if edit is None:
-            if is_norm(old) and stock_class(old) and not is_stock(type(old)):
-                return replace(call, layer=self.version(old, None, lambda name: stock_norm(self.library, call, name)))
-            return replace(call, layer=self.version(old, None, lambda _: self.copier.layer(old)))
         if edit.terms and len(edit.terms) > 1:
             inputs = tuple(call.inputs[at] for at in edit.terms)
             add = self.version(old, edit.terms, lambda _: self.library.api.layers.Add(dtype=old.dtype_policy))
             return replace(call, layer=add, args=(list(inputs),), kwargs={}, inputs=inputs)
-        if edit.statistics:
-            key = id(edit.statistics)
-            return replace(
-                call, layer=self.version(old, key, lambda name: stock_norm(self.library, call, name, edit.statistics))
-            )
+        is_custom_norm = is_norm(old) and stock_class(old) and not is_stock(type(old))
+        if edit.statistics or (is_custom_norm and not edit.bypassed):
+            build = partial(stock_norm, self.library, call, statistics=edit.statistics)
+            return replace(call, layer=self.version(old, id(edit.statistics), build))
         if edit.bounds:
             call = replace(call, bounds=edit.bounds, bounds_name=self.fresh(f"{old.name}_clamp"))
         if edit.weights or (edit.bounds and hasattr(old, "bias")):
             return replace(call, layer=self.reweighted(old, edit))
-        source = call.inputs[edit.terms[0] if edit.terms else 0]
-        if not (edit.bypassed or edit.terms or edit.bounds):  # Dropped, but another output of its model needs it.
+        if not (edit.bypassed or edit.terms or edit.bounds):
             return replace(call, layer=self.version(old, None, lambda _: self.copier.layer(old)))
+        source = call.inputs[edit.terms[0] if edit.terms else 0]
         new = replace(call, layer=None, args=(source,), kwargs={}, inputs=(source,))
         return self.placeholder(call, new) if source.dtype != call.outputs[0].dtype else new
 
