@@ -220,6 +220,13 @@ def test_broken_wiring_gets_an_error_that_names_the_place(change, message):
         bnfold.fold(broken(change))
 
 
+def test_gap_in_a_list_of_inputs_is_refused_before_it_reaches_the_runtime():
+    net = Net()
+    graph = net.graph(net.op("Sum", net.input(2, 4), "", name="sum"))
+    with pytest.raises(bnfold.InputError, match="'sum' lacks one of its inputs"):
+        bnfold.fold(helper.make_model(graph))
+
+
 def chain_of_functions(length, calls_each):
     net = Net()
     for level in range(length):
@@ -268,3 +275,28 @@ def test_branches_that_fold_alike_share_the_kernel_but_not_each_other_s_bias():
     model = net.model(branching(net, branch, branch))
     both_ways(model, folded := fold(model))
     assert [tensor.name for tensor in folded.graph.initializer] == [kernel]
+
+
+def nested_branches(depth):
+    net = Net()
+    x, flag = net.input(2, 4, 6, 6), net.input(name="flag", dtype=bool)
+    model = net.model(net.op("Sin", x))
+    graph, inner = model.graph, net.inner()
+    del graph.node[:]
+    for level in range(depth):
+        other = net.inner()
+        graph.node.append(
+            helper.make_node("If", [flag], [graph.output[0].name], else_branch=other.graph(other.op("Sin", x)))
+        )
+        graph = graph.node[0].attribute.add(name="then_branch", type=AttributeProto.GRAPH).g
+        graph.name = graph.output.add().name = f"level {level}"
+    inner.norm(inner.conv(x), outputs=[graph.name])
+    graph.node.extend(inner.nodes)
+    graph.initializer.extend(inner.initializers)
+    return model
+
+
+def test_subgraphs_nest_as_deep_as_protobuf_allows():
+    assert len(bnfold.fold(nested_branches(30))[1].removed) == 1
+    with pytest.raises(bnfold.InputError, match="nesting depth of subgraphs is 31"):
+        bnfold.fold(nested_branches(40))

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 
@@ -29,7 +27,7 @@ def test_gemm_with_a_transposed_input_takes_channels_from_its_rows():
     fold(net.model(net.op("Gemm", net.norm(net.input(4, 4)), net.random(4, 4), transA=1)), kept=1)
 
 
-@pytest.mark.parametrize(("flip_weights", "flip_input"), itertools.product([0, 1], repeat=2))
+@pytest.mark.parametrize(("flip_weights", "flip_input"), [(0, 0), (0, 1), (1, 0), (1, 1)])
 def test_gemm_with_weights_on_the_left_folds(flip_weights, flip_input):
     net = Net()
     x = net.norm(net.input(4, 4))

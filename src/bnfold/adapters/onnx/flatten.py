@@ -15,6 +15,16 @@ from bnfold.adapters.onnx.flat import Flat, FunctionKey, call_key, function_key,
 from bnfold.adapters.onnx.weights import FLOATS, ExternalModel, Weights, stubs
 from bnfold.errors import InputError
 
+_SUBGRAPH_DEPTH = 30
+"""Protobuf parses 100 levels of messages, and each subgraph takes three."""
+_VARIADIC_FROM = {
+    **dict.fromkeys(("Sum", "Mean", "Max", "Min", "Concat", "Einsum", "SequenceConstruct"), 0),
+    "Scan": 1,
+    "SequenceMap": 1,
+    "Loop": 2,
+}
+"""Where an op's list of inputs starts. onnx's checks allow a gap in such a list, and ONNX Runtime crashes on one."""
+
 
 def flatten(source: ModelProto | ExternalModel) -> Flat:
     model, data = (source.proto, source.data) if isinstance(source, ExternalModel) else (source, {})
@@ -23,7 +33,7 @@ def flatten(source: ModelProto | ExternalModel) -> Flat:
     if (opset := protos.standard_opset(model)) > defs.onnx_opset_version():
         raise InputError(f"the model's opset, {opset}, is newer than the installed onnx package; upgrade onnx")
     functions = {function_key(function): function for function in model.functions}
-    limits.check("the number of nodes", _Sizes(functions).count(model.graph.node, 0), limits.NODES)
+    limits.check("the number of nodes", _Sizes(functions).count(model.graph.node), limits.NODES)
     names: set[str] = set()
     for graph in protos.all_graphs(model.graph):
         names.update(protos.given_names(graph), protos.produced_names(graph.node), (node.name for node in graph.node))
@@ -49,19 +59,20 @@ class _Sizes:
     """Counts the nodes that inlining would give without making them, as calls within calls multiply."""
 
     functions: Mapping[FunctionKey, FunctionProto]
-    known: dict[tuple[FunctionKey, int], int] = field(default_factory=dict)
+    known: dict[tuple[FunctionKey, int, int], int] = field(default_factory=dict)
 
-    def count(self, nodes: Sequence[NodeProto], depth: int) -> int:
+    def count(self, nodes: Sequence[NodeProto], depth: int = 0, subgraph_depth: int = 0) -> int:
+        limits.check("the nesting depth of subgraphs", subgraph_depth, _SUBGRAPH_DEPTH)
         limits.check("the nesting depth of subgraphs and functions", depth, limits.NESTING_DEPTH)
         total = len(nodes)
         if total > limits.NODES:
             return total
         for node in nodes:
-            total += sum(self.count(graph.node, depth + 1) for graph in protos.subgraphs(node))
+            total += sum(self.count(graph.node, depth + 1, subgraph_depth + 1) for graph in protos.subgraphs(node))
             if (key := call_key(node)) in self.functions:
-                if (key, depth) not in self.known:
-                    self.known[key, depth] = self.count(self.functions[key].node, depth + 1)
-                total += self.known[key, depth]
+                if (place := (key, depth, subgraph_depth)) not in self.known:
+                    self.known[place] = self.count(self.functions[key].node, depth + 1, subgraph_depth)
+                total += self.known[place]
         return total
 
 
@@ -125,6 +136,8 @@ class _Flattener:
     def _copy(self, source: NodeProto, target: NodeProto, scope: _Scope) -> None:
         protos.copy_fields(source, target, skip=["attribute"])
         protos.rename_in_node(target, scope.rename)
+        if "" in target.input[_VARIADIC_FROM.get(protos.standard_op(target), len(target.input)) :]:
+            raise InputError(f"node {protos.label(target)!r} lacks one of its inputs; export the model again")
         if scope.prefix and source.name:
             target.name = self.flat.fresh(scope.prefix + target.name)
         for written in source.attribute:
