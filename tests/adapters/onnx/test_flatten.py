@@ -227,6 +227,13 @@ def test_gap_in_a_list_of_inputs_is_refused_before_it_reaches_the_runtime():
         bnfold.fold(helper.make_model(graph))
 
 
+def test_gap_in_a_split_s_outputs_is_refused_before_it_reaches_the_runtime():
+    net = Net()
+    graph = net.graph(net.op("Split", net.input(2, 4), outputs=["half", ""], name="split", num_outputs=2)[0])
+    with pytest.raises(bnfold.InputError, match="'split' lacks one of its outputs"):
+        bnfold.fold(helper.make_model(graph))
+
+
 def chain_of_functions(length, calls_each):
     net = Net()
     for level in range(length):

@@ -23,7 +23,7 @@ _VARIADIC_FROM = {
     "SequenceMap": 1,
     "Loop": 2,
 }
-"""Where an op's list of inputs starts. onnx's checks allow a gap in such a list, and ONNX Runtime crashes on one."""
+"""The input at which an op's list of any length starts."""
 
 
 def flatten(source: ModelProto | ExternalModel) -> Flat:
@@ -136,8 +136,7 @@ class _Flattener:
     def _copy(self, source: NodeProto, target: NodeProto, scope: _Scope) -> None:
         protos.copy_fields(source, target, skip=["attribute"])
         protos.rename_in_node(target, scope.rename)
-        if "" in target.input[_VARIADIC_FROM.get(protos.standard_op(target), len(target.input)) :]:
-            raise InputError(f"node {protos.label(target)!r} lacks one of its inputs; export the model again")
+        _check_no_gap(target)
         if scope.prefix and source.name:
             target.name = self.flat.fresh(scope.prefix + target.name)
         for written in source.attribute:
@@ -183,6 +182,15 @@ class _Flattener:
         imports = self.flat.model.opset_import
         domains = {entry.domain for entry in imports}
         imports.extend(entry for entry in function.opset_import if entry.domain not in domains)
+
+
+def _check_no_gap(node: NodeProto) -> None:
+    """onnx's checks allow an empty name in a list of any length, and ONNX Runtime crashes on one."""
+    op = protos.standard_op(node)
+    if op in _VARIADIC_FROM and "" in node.input[_VARIADIC_FROM[op] :]:
+        raise InputError(f"node {protos.label(node)!r} lacks one of its inputs; export the model again")
+    if op == "Split" and "" in node.output:
+        raise InputError(f"node {protos.label(node)!r} lacks one of its outputs; export the model again")
 
 
 def _in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
