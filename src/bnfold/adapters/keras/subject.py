@@ -72,6 +72,10 @@ class KerasSubject:
     def _steps(self) -> list[Step]:
         return list(steps_of(self._library, self._body))
 
+    @cached_property
+    def _producers(self) -> dict[Slot, int]:
+        return {slot: position for position, step in enumerate(self._steps) for slot in step.outputs}
+
     @property
     def inputs(self) -> list[Input] | None:
         return [each for each in self._declared if each.name not in self._fed] if self._declared else None
@@ -182,17 +186,18 @@ class KerasSubject:
 
     def _between(self, sources: Sequence[Slot], taps: Sequence[Slot]) -> Callable[[Sequence[Any]], dict[Slot, Array]]:
         """Runs the steps that lead to the taps, and gives those taps that the sources reach."""
-        given = set(sources)
-        needed, steps = set(taps) - given, []
-        for step in reversed(self._steps if needed else []):
-            if needed.intersection(step.outputs):
-                needed |= set(step.needs) - given
-                steps.append(step)
+        seen, pending, positions = set(sources), list(taps), set()
+        while pending:
+            if (slot := pending.pop()) not in seen and slot in self._producers:
+                seen.add(slot)
+                positions.add(self._producers[slot])
+                pending += self._steps[self._producers[slot]].needs
+        steps = [self._steps[position] for position in sorted(positions)]
 
         def run(tensors: Sequence[Any]) -> dict[Slot, Array]:
             values = dict(zip(sources, tensors, strict=False))
             with self._library.keeping_state([step.call.layer for step in steps if step.stage and step.call.layer]):
-                for step in reversed(steps):
+                for step in steps:
                     if all(slot in values for slot in step.needs):
                         results = step.run(*(values[slot] for slot in step.needs))
                         values.update(zip(step.outputs, results, strict=True))
