@@ -97,7 +97,8 @@ def test_a_norm_on_batch_statistics_stays():
 
 def test_a_norm_forced_into_training_leaves_both_models_statistics_alone():
     model = net(
-        " def forward(self, x): return F.batch_norm(self.conv(x), self.bn.running_mean, self.bn.running_var, training=True)"
+        " def forward(self, x):\n"
+        "  return F.batch_norm(self.conv(x), self.bn.running_mean, self.bn.running_var, training=True)"
     )
     before = model.bn.running_mean.clone()
     folded, report = bnfold.fold(model, image())
@@ -208,7 +209,7 @@ def convs(model):
 
 
 @pytest.mark.parametrize(
-    ("name", "kept"), [("repvgg_a0", 0), ("mobileone_s0", 0), ("resnetv2_50", 1), ("densenet121", 2)]
+    ("name", "kept"), [("repvgg_a0", 0), ("mobileone_s0", 0), ("resnetv2_50", 1), ("densenet121", 1)]
 )
 @torch.no_grad()
 def test_timm_models_keep_only_the_norms_that_a_public_method_exposes(name, kept):

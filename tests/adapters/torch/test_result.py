@@ -109,7 +109,8 @@ def test_verification_runs_without_tf32():
 
 def test_a_model_with_state_comes_back_in_its_first_state():
     model = net(
-        " def forward(self, x):\n  self.n += 1\n  self.total.add_(1)\n  return self.bn(self.conv(x)) * self.n * self.total",
+        " def forward(self, x):\n  self.n += 1\n  self.total.add_(1)\n"
+        "  return self.bn(self.conv(x)) * self.n * self.total",
         n=0,
     )
     model.register_buffer("total", torch.zeros(()))

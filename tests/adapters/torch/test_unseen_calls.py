@@ -120,7 +120,8 @@ def test_another_public_method_keeps_its_result(method, kept):
 def test_methods_that_only_edit_the_model_do_not_stop_a_fold():
     source = (
         f"{FORWARD} def reset(self, gain=1):\n  for m in self.modules():\n   if isinstance(m, nn.BatchNorm2d):\n"
-        "    nn.init.constant_(m.weight, gain)\n def cut(self): self.bn = nn.Identity()\n def head(self): return self.conv"
+        "    nn.init.constant_(m.weight, gain)\n def cut(self): self.bn = nn.Identity()\n"
+        " def head(self): return self.conv"
     )
     assert type(fold(net(source)).conv) is nn.Conv2d
 
@@ -169,3 +170,24 @@ def test_an_unseen_write_to_the_input_does_not_reach_a_removed_norms_output():
     model.conv = conv(padding=0)
     x = image()
     assert_same(model(x, True), fold(model)(x, True))
+
+
+@pytest.mark.parametrize(("ends", "kept"), [([1, 2], 0), ([0, 2], 1)])
+def test_a_prefix_that_ends_where_a_table_says_exposes_only_those_places(ends, kept):
+    source = (
+        " def forward(self, x, stage=-1):\n  for i, layer in enumerate(self.layers[: self.ends[stage] + 1]):\n"
+        "   x = layer(x)\n  return x"
+    )
+    model = net(source, conv=None, bn=None, layers=nn.Sequential(conv(), norm(), nn.Tanh()), ends=ends)
+    x = image()
+    assert_same(model(x, 0), fold(model, kept=kept)(x, 0))
+
+
+def test_a_branch_whose_size_is_read_is_not_merged_away():
+    body = "y = self.other(x); return (self.bn(self.conv(x)) + y) / y.shape[1]"
+    fold(net(f" def forward(self, x):\n  {body}", other=conv(kernel_size=1, padding=0)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_part_is_opaque():
+    fold(nn.Sequential(conv(), norm(), torch.jit.script(nn.Sequential(conv(), nn.Tanh())), conv(), norm()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -68,10 +69,14 @@ class Editor:
         for op, slots in self._owned.items():
             for slot in slots.values():
                 self._companions[slot].add((op.name, *slots.items()))
-        self._refusals: dict[str, Refusal | None] = {}
+        # Asked for each call of a module, of all its calls.
+        self.irreplaceable = functools.cache(self._irreplaceable)
+        self.unremovable = functools.cache(self._unremovable)
+        self.is_only_op = functools.cache(self._is_only_op)
+        self.is_always_linear = functools.cache(self._is_always_linear)
 
     def _find_slots(self, op: Op, meaning: Meaning) -> dict[str, Slot]:
-        """The attributes that the op's tensors come from, by parameter. One that is None counts if the op is given it."""
+        """The attributes that the op's tensors come from, by parameter; also those that it is given as None."""
         is_norm = isinstance(meaning, Affine) and meaning.statistics
         if not is_norm and not isinstance(meaning, Weighted):
             return {}
@@ -101,13 +106,11 @@ class Editor:
                 return f"has its {name} read in {place} too"
         return "has weights that are computed or shared"
 
-    def irreplaceable(self, path: str) -> Refusal | None:
-        """Why no other module can stand in for this one, even if it does what the recorded calls did."""
-        if path not in self._refusals:
-            self._refusals[path] = self._irreplaceable(path)
-        return self._refusals[path]
+    def _is_always_linear(self, site: Site) -> bool:
+        return all(isinstance(self.meanings[op], Weighted) for op in self.proof.ops_at[site])
 
     def _irreplaceable(self, path: str) -> Refusal | None:
+        """Why no other module can stand in for this one, even if it does what the recorded calls did."""
         module = self.modules[path]
         if not path:
             return Refusal(f"it is written in {type(module).__name__}'s own code", "move it into a module of its own")
@@ -118,6 +121,10 @@ class Editor:
         for name in (*module._parameters, *module._buffers):
             if place := self.proof.facts.written.get(Slot(path, name)):
                 return Refusal(f"{place} changes the {name} of {path}")
+        return self.irregularity(path)
+
+    def irregularity(self, path: str) -> Refusal | None:
+        """Why some call of the module may not be the series of steps that its first recorded call was."""
         if not all(call.is_unary for call in self.calls[path]):
             return Refusal(f"{path} is not called with one positional argument")
         if len({tuple(map(_outline, call.steps)) for call in self.calls[path]}) > 1:
@@ -145,14 +152,14 @@ class Editor:
     def _is_activation(self, op: Op) -> bool:
         return op.name.replace("_", "") in ACTIVATIONS and self.proof.open_arguments(op) == set()
 
-    def unremovable(self, path: str) -> Refusal | None:
+    def _unremovable(self, path: str) -> Refusal | None:
         if refusal := self.irreplaceable(path):
             return refusal
         if not all(map(self.affine_layer, self.calls[path])):
             return Refusal(f"{path} is more than a batch norm in some calls")
         if self.marker(path) is None:
             return Refusal(
-                f"{path} has no entry of its own in the state_dict, so a folded checkpoint would load silently into the "
+                f"{path} has no entry of its own in the state_dict, so a checkpoint would load silently into the "
                 "original",
                 "register its constants as buffers",
             )
@@ -168,7 +175,7 @@ class Editor:
     def is_whole_layer(self, op: Op) -> bool:
         """The op, with any padding before it, is all that its module does, in every call."""
         path = op.call.path
-        return not self.irreplaceable(path) and self._is_only_op(path, type(self.meanings[op]))
+        return not self.irreplaceable(path) and self.is_only_op(path, type(self.meanings[op]))
 
     def _is_only_op(self, path: str, kind: type) -> bool:
         call = self.calls[path][0]

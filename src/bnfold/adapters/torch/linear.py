@@ -54,11 +54,12 @@ class Weighted:
             return Linear(kernel, bias, (rank - 1,), (rank - 1,), new_bias=new_bias)
         if self.transposed:
             return Linear(kernel, bias, (1,), (1,), "is transposed", new_bias=new_bias)
-        window = self._window(taps)
+        window = self.window()
         border = "pads with zeros" if any(map(any, window.pads)) else None
         return Linear(kernel, bias, (1,), (1,), border, window if merges else None, new_bias)
 
-    def _window(self, taps: tuple[int, ...]) -> Window:
+    def window(self) -> Window:
+        taps = tuple(self.weight.shape[2:])
         strides, dilations = (per_axis(self.settings.get(name, 1), len(taps)) for name in ("stride", "dilation"))
         padding = self.settings.get("padding", 0)
         if padding == "same":

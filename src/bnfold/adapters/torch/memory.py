@@ -40,19 +40,20 @@ def copies_needed(
     """
     copying = set()
     inherited: dict[Value, tuple[bool, bool]] = {}
-    summaries: dict[Value, tuple[bool, int]] = {}
+    summaries: dict[Value, tuple[bool, int, bool]] = {}
     for op, source, result in bypassed:
         memory = source.aliases[0]
         if memory not in summaries:
             summaries[memory] = (
                 any(value in pinned or len(value.readers) > 1 for value in source.aliases),
                 max((writer.index for writer in _writers(source)), default=-1),
+                _is_saved_for_gradients(source),
             )
         was_shared, was_unstable = inherited.get(memory, (False, False))
         is_shared = was_shared or summaries[memory][0]
         is_unstable = was_unstable or summaries[memory][1] > op.index or proof.may_be_written(source)
         writers = _writers(result)
-        is_shared |= bool(writers) and _is_saved_for_gradients(source)
+        is_shared |= bool(writers) and summaries[memory][2]
         if is_shared and not is_unstable and writers and result.readers == writers[:1] and can_copy(writers[0]):
             copying.add(writers[0])
         elif is_shared and (is_unstable or writers or any(value in pinned for value in result.aliases)):

@@ -24,6 +24,7 @@ from bnfold.adapters.torch.translate import NORM_TENSORS, Reshaping, Split, argu
 from bnfold.graph import Affine, Clamp, Costs, Graph, Identity, NewBias, Node, Opaque, Refusal, Role, Sum, Tensor
 
 COSTS = Costs(one_sided_clamp_pays=True, two_sided_clamp_pays=True)
+"""On one CPU thread they take 0.4 to 0.6, and 0.6 to 0.8, of the time of a batch norm and a ReLU in place."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Reader:
         first, last = origin.ops[0], origin.ops[-1]
         inputs = ends.get("inputs", [self.tensors[value] for value in first.inputs])
         outputs = ends.get("outputs", [self.tensors[value] for value in last.outputs])
+        locked = None if isinstance(op, Opaque) else locked
         name = origin.path if origin.layer else self.names[first]
         kind = type(self.editor.modules[name]).__name__ if name == origin.path else first.name or "op"
         return self.graph.add(name, kind, op, inputs, outputs, locked=locked, tie=tie, source=origin)
@@ -119,6 +121,8 @@ class Reader:
         node = self.tensors[term].producer
         if node is None or term in self.pinned or len(term.readers) > 1 or isinstance(node.op, Identity):
             return False
+        if _is_measured(term):
+            return False
         return not isinstance(node.op, graph.Linear) or self.editor.is_whole_layer(node.source.ops[0])
 
     def _add_linear(self, op: Op, weighted: Weighted) -> None:
@@ -126,11 +130,13 @@ class Reader:
         if "weight" not in slots or ("bias" not in slots and (is_layer or weighted.bias is not None)):
             slots = {}
             locked = None if is_layer else Refusal(f"{self.names[op]} {self.editor.weight_reader(op)}")
-        if any(not isinstance(self.meanings[twin], Weighted) for twin in self.proof.ops_at[self.proof.site(op)]):
+        if not self.editor.is_always_linear(self.proof.site(op)):
             locked = Refusal(f"{self.names[op]} is called in different ways")
         tie = slots.get("weight", op.call.path if is_layer else None)
         new_bias = NewBias.IMPOSSIBLE if slots and "bias" not in slots else NewBias.FREE
-        linear = weighted.linear(len(op.inputs[0].shape), tie or op, new_bias, merges=is_layer)
+        linear = weighted.linear(
+            len(op.inputs[0].shape), tie or op, new_bias, merges=is_layer and not _is_measured(op.outputs[0])
+        )
         self._add(Origin([op], weighted, slots), linear, locked, tie)
 
     def _add_recurrent(self, op: Op) -> None:
@@ -195,9 +201,14 @@ class Reader:
         self.graph.unreadable += found.items()
 
 
+def _is_measured(value: Value) -> bool:
+    """Other code than its reader's asks for its size, which the zero of a merged branch would not have."""
+    return not value.measured_in <= {reader.call for reader in value.readers if reader.name != "add"}
+
+
 def _holds_statistics(module: nn.Module) -> bool:
     is_instance_norm = isinstance(module, nn.modules.instancenorm._InstanceNorm)
-    variance = module._buffers.get("running_var")
+    variance = dict(module._buffers.items()).get("running_var")
     return isinstance(module, nn.modules.batchnorm._BatchNorm) or (
         variance is not None and variance.numel() > 0 and not is_instance_norm
     )

@@ -41,6 +41,8 @@ class Value:
     readers: list[Op] = field(default_factory=list, repr=False)
     seen_at: list[tuple[Call, bool]] = field(default_factory=list, repr=False)
     """The calls that returned it (true) or were given it."""
+    measured_in: set[Call] = field(default_factory=set, repr=False)
+    """The calls that asked for its shape, type or the like."""
     name: str = ""
     is_returned: bool = False
     is_kept: bool = False
@@ -198,14 +200,16 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         keywords = keywords or {}
         name = getattr(function, "__name__", "")
-        if self.paused or name in TENSOR_QUERIES:
+        if self.paused:
             return function(*arguments, **keywords)
         given = _tensors((arguments, keywords))
         if any(id(tensor) in self.original_tensors for tensor in given):
             self._meet_original()
         versions = list(map(_version, given))
         result = function(*arguments, **keywords)
-        if name == "__get__" and not isinstance(result, torch.Tensor):
+        if name in TENSOR_QUERIES or (name == "__get__" and not isinstance(result, torch.Tensor)):
+            if id(given[0]) in self.live:
+                self._value(given[0]).measured_in.add(self.stack[-1])
             return result
         changed = [tensor for tensor, version in zip(given, versions, strict=True) if _version(tensor) != version]
         if name == "batch_norm" and keywords.get("training"):

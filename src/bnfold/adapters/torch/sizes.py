@@ -12,7 +12,7 @@ from bnfold.adapters.torch.translate import Meaning, Reshaping, Split, arguments
 from bnfold.graph import Affine, Clamp, Concat, Identity, Leaky, Mix, Pad, Reshape, Select, Shape, Sum, Transpose
 
 _ELEMENTWISE = frozenset(
-    [
+    (
         "sigmoid",
         "tanh",
         "gelu",
@@ -26,7 +26,7 @@ _ELEMENTWISE = frozenset(
         "abs",
         "exp",
         "neg",
-    ]
+    )
 )
 
 

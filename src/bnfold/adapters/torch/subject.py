@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 from bnfold import limits, progress
 from bnfold.adapters.protocol import Request, Result, Sample, Subject, Variant
-from bnfold.adapters.torch import run
+from bnfold.adapters.torch import run, tuned
 from bnfold.adapters.torch.arrays import to_call, to_sample
 from bnfold.adapters.torch.isolation import duplicate, isolated, tensors_of
 from bnfold.adapters.torch.paths import explore
@@ -127,4 +128,23 @@ class TorchSubject:
         return call
 
     def variants(self, sample: Sample) -> Iterator[Variant]:
-        return iter(())
+        def copy() -> TorchSubject:
+            subject = open_module(self.model, self._request)
+            subject.model, subject._altered = subject._private, self._altered
+            return subject
+
+        def rearranged(change: Callable[[Reader], nn.Module]) -> Subject:
+            subject = copy()
+            subject.read([sample])
+            assert subject._reader is not None
+            change(subject._reader)
+            return subject
+
+        def compiled() -> Subject:
+            subject = copy()
+            tuned.compiled(subject.model)
+            return subject
+
+        yield Variant("channels last, activations in place", partial(rearranged, tuned.channels_last))
+        yield Variant("packed oneDNN convs", partial(rearranged, tuned.packed))
+        yield Variant("torch.compile with freezing", compiled, compiles=True)

@@ -18,7 +18,7 @@ class Unreadable(Exception):
 
 
 class Place(NamedTuple):
-    """An expression in the source. Unlike an offset, it is the same however the interpreter has specialised the code."""
+    """An expression in the source. Unlike an offset, it stays the same when the interpreter specialises the code."""
 
     file: str
     function: str
@@ -106,11 +106,11 @@ def decode(code: CodeType, file: str) -> list[Instruction]:
     ]
 
 
-def names_in(code: CodeType) -> set[str]:
+def names_in(code: CodeType, *, strings: bool = True) -> set[str]:
     """Every attribute name and string that the code, or a function inside it, mentions."""
     names, pending = set(), [code]
     while pending:
         code = pending.pop()
-        names.update(code.co_names, (constant for constant in code.co_consts if isinstance(constant, str)))
+        names.update(code.co_names, (constant for constant in code.co_consts if strings and isinstance(constant, str)))
         pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return names

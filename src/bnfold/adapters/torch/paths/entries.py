@@ -17,6 +17,7 @@ from bnfold.adapters.torch.paths.facts import Facts, Output, Slot
 from bnfold.adapters.torch.paths.values import ANYTHING, UNKNOWN, Closure, Items, Known, Value, sources
 
 _ANY_KEYWORDS = Items((), UNKNOWN, ())
+_NO_FORWARD = (None, nn.Module.forward)
 _REFLECTION = frozenset(("getattr", "children", "named_children", "modules", "named_modules", "_modules"))
 
 
@@ -44,31 +45,35 @@ def _entries(root: nn.Module) -> Iterator[tuple[Known, Place]]:
         and not is_primitive(kind.__module__)
         and not kind.__module__.startswith("torch.")
     }
-    mentions = {name: names_in(inspect.unwrap(function).__code__) for name, (_, function) in functions.items()}
+    codes = {name: inspect.unwrap(function).__code__ for name, (_, function) in functions.items()}
     specific = {name for name, (kind, _) in functions.items() if getattr(kind, "forward", None) not in _NO_FORWARD}
-    known = {*root._modules, *root._parameters, *root._buffers}
-    while more := {name for name in functions if name not in known and (name in specific or mentions[name] & known)}:
+    # A public method is an entry of its own, so calling one shows nothing new.
+    known = {*root._modules, *root._parameters, *root._buffers, *(name for name in specific if not _is_public(name))}
+    mentions = {name: names_in(code, strings=False) for name, code in codes.items()}
+    while more := {name for name in functions.keys() - known if not _is_public(name) and mentions[name] & known}:
         known |= more
     for name, (_, function) in functions.items():
-        if name in known and name != "forward" and (not name.startswith("_") or name in ("__call__", "__getitem__")):
-            yield Known(MethodType(function, root)), Place.start_of(inspect.unwrap(function).__code__)
+        if _is_public(name) and name != "forward" and (name in specific or mentions[name] & known):
+            yield Known(MethodType(function, root)), Place.start_of(codes[name])
     for name, member in vars(root).items():
-        if isinstance(member, MethodType | functools.partial) and not name.startswith("_"):
+        if isinstance(member, MethodType | functools.partial) and _is_public(name):
             yield Known(member), Place("", name, (0,))
 
 
-_NO_FORWARD = (None, nn.Module.forward)
+def _is_public(name: str) -> bool:
+    return not name.startswith("_") or name in ("__call__", "__getitem__")
 
 
 def _enter(explorer: Explorer, method: Known, place: Place) -> set[Hashable]:
-    """Returns what the method alters. One that runs no layer, such as `init_weights`, edits the model and is no call."""
+    """Returns what the method alters. One that runs no layer, like `init_weights`, edits the model and is no call."""
     facts = explorer.facts
     tables: list[dict[Any, Any]] = [facts.sites, facts.exposed, facts.written, facts.touched]
     sizes = [len(table) for table in tables]
     explorer.entry, explorer.scope = Entry(place), Scope("")
     result = explorer.call(method, ANYTHING, _ANY_KEYWORDS)
     explorer.expose(result)
-    if explorer.entry.runs_layers or (explorer.entry.calls_unread_code and not isinstance(result, Known)):
+    may_run_layers = explorer.entry.calls_unread_code and not isinstance(result, Known) and _takes_data(method.item)
+    if explorer.entry.runs_layers or may_run_layers:
         _run_lost(explorer)
         return explorer.entry.changed
     if not any(isinstance(source, Output | Slot) for source in sources(result)):
@@ -76,6 +81,11 @@ def _enter(explorer: Explorer, method: Known, place: Place) -> set[Hashable]:
             while len(table) > size:
                 table.popitem()
     return set()
+
+
+def _takes_data(method: Any) -> bool:
+    """It has a parameter that is more than a setting with a default, such as `coarse=False`."""
+    return any(each.default in (each.empty, None) for each in inspect.signature(method).parameters.values())
 
 
 def _run_lost(explorer: Explorer) -> None:

@@ -40,6 +40,8 @@ from bnfold.adapters.torch.paths.values import (
 )
 
 _DEEPEST_CALL = 80
+_CALLS_PER_MODULE = 100
+_COMMON_METHODS = frozenset(name for name in vars(nn.Module) if name[0] != "_") - {"forward"}
 _DETERMINISTIC = ("torch", "math", "builtins")
 
 
@@ -57,6 +59,7 @@ class Entry:
     """What one public method does, of the things that count only if it also runs a layer."""
 
     place: Place
+    calls: int = 0
     runs_layers: bool = False
     calls_unread_code: bool = False
     changed: set[Hashable] = field(default_factory=set)
@@ -68,7 +71,7 @@ class Entry:
 
 class Explorer:
     def __init__(self, root: nn.Module, recorded: Mapping[Hashable, int], changing: set[Hashable]) -> None:
-        """`recorded` is like `Facts.counts`. `changing` has the attributes, containers and literals that are altered."""
+        """`recorded` is like `Facts.counts`. `changing` has the attributes and containers that get altered."""
         self.paths = {id(module): path for path, module in root.named_modules()}
         self.recorded, self.changing = recorded, changing
         self.facts = Facts()
@@ -89,7 +92,7 @@ class Explorer:
         return frame.trail, frame.moment(frame.index, frame.stack)
 
     def _count(self, key: Hashable, moment: Hashable) -> int:
-        """Number the uses of a layer or a place as a recording does. Any numbering is safe, as equal sites are joined."""
+        """Number a layer's or a place's uses as a recording does. Any numbering is safe: equal sites are joined."""
         turns = self.scope.turns.setdefault(key, {})
         count = min(turns.setdefault(moment, len(turns)), self.recorded.get(key, 0))
         self.facts.counts[key] = max(self.facts.counts[key], count)
@@ -178,7 +181,7 @@ class Explorer:
         return FIXED if isinstance(item, float) else UNKNOWN
 
     def touch(self, path: str | None, name: str) -> None:
-        if path is not None and path != self.scope.module:
+        if path is not None and path != self.scope.module and name not in _COMMON_METHODS:
             self.facts.touched.setdefault((path, name), self.place)
 
     def irregular(self) -> None:
@@ -284,8 +287,9 @@ class Explorer:
         # Modules call each other through shared code, so only a repeat within one module's call is recursion.
         repeats = sum(frame.code is code and frame.scope is self.scope for frame in self.frames)
         try:
-            if depth > _DEEPEST_CALL or repeats > 1:
-                raise Unreadable("recursion")
+            self.entry.calls += 1
+            if depth > _DEEPEST_CALL or repeats > 1 or self.entry.calls > _CALLS_PER_MODULE * (len(self.paths) + 200):
+                raise Unreadable("it calls too much")
             self.frames.append(Frame(self, code, namespace, dict(variables), function.frame, self._moment()))
             result = self.frames[-1].run()
             if history := self.frames.pop().history:

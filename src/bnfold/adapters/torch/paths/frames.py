@@ -17,10 +17,10 @@ from bnfold.adapters.torch.paths.values import UNBOUND, UNKNOWN, Cursor, Items, 
 if TYPE_CHECKING:
     from bnfold.adapters.torch.paths.explorer import Explorer
 
-_VISITS = 24
+_VISITS = 48
 """How often one instruction's state may grow before the function counts as unreadable."""
 
-Moment = tuple[tuple[int, int], ...]
+Moment = tuple[tuple[int, ...], ...]
 """The turn of each enclosing loop, then an instruction. Moments sort in the order in which they run."""
 
 
@@ -75,8 +75,10 @@ class Frame:
         return self.instructions[self.index]
 
     def moment(self, index: int, stack: list[Value]) -> Moment:
-        loops = [(item.loop, item.position) for item in stack if isinstance(item, Cursor) and item.loop >= 0]
-        return (*loops, (index, 0))
+        loops = [
+            (item.loop, item.choice, item.position) for item in stack if isinstance(item, Cursor) and item.loop >= 0
+        ]
+        return (*loops, (index,))
 
     def run(self) -> Value:
         """What the function may return; `UNBOUND` if it always raises."""

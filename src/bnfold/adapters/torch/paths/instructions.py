@@ -1,4 +1,4 @@
-"""What each instruction of CPython 3.11 to 3.14 does to a frame. A step returns true if control does not fall through."""
+"""What each instruction of CPython 3.11 to 3.14 does to a frame. A step returns true if it ends the block."""
 
 from __future__ import annotations
 
@@ -237,8 +237,19 @@ def _unpack(frame: Frame, instruction: Instruction) -> None:
 
 
 @step("GET_ITER")
-def _iterate(frame: Frame, instruction: Instruction) -> None:
-    frame.stack.append(Cursor(objects.items_of(frame.explorer, frame.stack.pop())))
+def _iterate(frame: Frame, instruction: Instruction) -> bool:
+    value = frame.stack.pop()
+    choices = objects.choices(value) if frame.instructions[frame.index + 1].name == "FOR_ITER" else (value,)
+    if len(choices) == 1:
+        frame.stack.append(Cursor(objects.items_of(frame.explorer, value)))
+        return False
+    frame.explorer.irregular()
+    for position, choice in enumerate(choices):
+        frame.go(
+            frame.index + 1,
+            [*frame.stack, Cursor(objects.items_of(frame.explorer, choice), 0, frame.index + 1, position)],
+        )
+    return True
 
 
 @step("FOR_ITER")
@@ -248,12 +259,12 @@ def _next(frame: Frame, instruction: Instruction) -> bool:
         cursor = Cursor(objects.items_of(frame.explorer, cursor))
     items, position = cursor.items, cursor.position
     if position < len(items.values):
-        frame.stack += [Cursor(items, position + 1, frame.index), items.values[position]]
+        frame.stack += [Cursor(items, position + 1, frame.index, cursor.choice), items.values[position]]
         return False
     frame.go(instruction.target, frame.stack + [UNKNOWN] * (instruction.effect + 1))
     if items.rest is None:
         return True
-    frame.stack += [Cursor(items, len(items.values) + 1, frame.index), items.rest]
+    frame.stack += [Cursor(items, len(items.values) + 1, frame.index, cursor.choice), items.rest]
     return False
 
 
@@ -343,7 +354,7 @@ def _call_with_stars(frame: Frame, instruction: Instruction) -> bool:
 
 
 def _invoke(frame: Frame, arguments: Items, keywords: Items) -> bool:
-    # Below the arguments lie the callee and either a filler, on a side that depends on the version, or one more argument.
+    # Below the arguments lie the callee and either one more argument or a filler, whose side depends on the version.
     callee, *first = [value for value in frame.pop(2) if value is not UNBOUND] or [UNKNOWN]
     result = frame.explorer.call(callee, Items((*first, *arguments.values), arguments.rest), keywords)
     frame.stack.append(result)

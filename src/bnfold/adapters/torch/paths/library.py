@@ -1,4 +1,4 @@
-"""Built-in functions, and methods of tensors, containers and `nn.Module`, whose effect is known without reading them."""
+"""Built-ins, and methods of tensors, containers and `nn.Module`, whose effect is known without reading them."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from bnfold.adapters.torch.paths.values import (
     NUMBER,
     SHAPE,
     UNKNOWN,
+    Either,
     Items,
     Known,
     Method,
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
 _PURE = (range, int, float, bool, str, min, max, abs, round, any, all, math.sqrt, math.ceil, math.floor)
 _PURE += (utils._single, utils._pair, utils._triple, utils._quadruple)
 _QUERIES = frozenset(
-    [
+    (
         "items",
         "keys",
         "values",
@@ -61,7 +62,7 @@ _QUERIES = frozenset(
         "replace",
         "lower",
         "upper",
-    ]
+    )
 )
 _LISTINGS = frozenset(
     f"{prefix}{name}" for name in ("children", "modules", "parameters", "buffers") for prefix in ("", "named_")
@@ -137,6 +138,8 @@ def call_module_method(explorer: Explorer, module: nn.Module, name: str, argumen
     """A method that `nn.Module` or one of its containers defines."""
     if name in _LISTINGS or (name in ("items", "keys", "values") and isinstance(module, objects.MAPPINGS)):
         return Known(tuple(getattr(module, name)()))
+    if name == "state_dict":
+        return UNKNOWN
     if name == "get_submodule":
         return evaluate(module.get_submodule, arguments.values) or any_item(Items(tuple(map(Known, module.modules()))))
     if name == "train" and arguments.values != (Known(False),):
@@ -196,13 +199,11 @@ def _get_attribute(explorer: Explorer, owner: Value, name: Value, default: Value
 
 @_models(setattr, delattr)
 def _set_attribute(explorer: Explorer, owner: Value, name: Value, *stored: Value) -> Value:
-    for option in options(name):
-        for holder in options(owner):
-            names = (
-                [option.item] if isinstance(option, Known) else dir(holder.item) if isinstance(holder, Known) else []
-            )
-            for each in names or [""]:
-                explorer.change(holder, Items(stored), each)
+    explorer.change(owner, Items(stored))
+    for holder, option in itertools.product(options(owner), options(name)):
+        if isinstance(holder, Known):
+            names = [option.item] if isinstance(option, Known) else dir(holder.item)
+            explorer.entry.changed.update((id(holder.item), each) for each in names)
     return NONE
 
 
@@ -249,6 +250,10 @@ def _reverse(explorer: Explorer, value: Value) -> Value:
 
 @_models(enumerate)
 def _number(explorer: Explorer, iterable: Value, start: Value = Known(0)) -> Value:  # noqa: B008
+    if isinstance(iterable, Either) and start == Known(0):
+        numbered = objects.evaluate_each(lambda sequence: tuple(enumerate(sequence)), (iterable,))
+        if numbered:
+            return numbered
     items = items_of(explorer, iterable)
     pairs = tuple(
         Items((Known(start.item + position) if isinstance(start, Known) else UNKNOWN, value))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
 from collections.abc import Callable, ItemsView, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import replace
@@ -33,6 +35,7 @@ from bnfold.adapters.torch.paths.values import (
     is_fixed,
     join,
     join_all,
+    options,
 )
 
 if TYPE_CHECKING:
@@ -50,6 +53,7 @@ METADATA: dict[str, Value] = {
     **dict.fromkeys(("requires_grad", "is_nested", "is_sparse", "is_quantized", "layout"), NUMBER),
 }
 """What a tensor tells without showing its values."""
+_MOST_CHOICES = 16
 _LONGEST_UNROLLED_RANGE = 100_000
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -89,6 +93,21 @@ def evaluate(function: Callable[..., Any], operands: Sequence[Value], kinds: Any
         return Known(function(*items))
     except Exception:
         return None
+
+
+def choices(value: Value) -> tuple[Value, ...]:
+    """The few known objects that it may be; failing that, the value alone."""
+    found = options(value)
+    return found if len(found) <= _MOST_CHOICES and all(isinstance(option, Known) for option in found) else (value,)
+
+
+def evaluate_each(function: Callable[..., Any], operands: Sequence[Value]) -> Value | None:
+    """Like `evaluate`, where an operand may be one of a few."""
+    each = [choices(operand) for operand in operands]
+    if math.prod(map(len, each)) > _MOST_CHOICES:
+        return None
+    results = [evaluate(function, chosen) for chosen in itertools.product(*each)]
+    return any_item(Items(tuple(dict.fromkeys(filter(None, results))))) if all(results) else None
 
 
 def attribute(explorer: Explorer, owner: Value, name: str, is_called: bool = False) -> Value:
@@ -145,7 +164,7 @@ def operate(explorer: Explorer, symbol: str, operands: tuple[Value, ...]) -> Val
         if not isinstance(first, Known) or not isinstance(first.item, int | float | str | tuple):
             explorer.write(first)
         symbol = symbol[:-1]
-    if symbol in _OPERATORS and (known := evaluate(_OPERATORS[symbol], operands)):
+    if symbol in _OPERATORS and (known := evaluate_each(_OPERATORS[symbol], operands)):
         return known
     if symbol == "SLICE":
         return Method(Items(operands), "slice")
@@ -159,6 +178,8 @@ def operate(explorer: Explorer, symbol: str, operands: tuple[Value, ...]) -> Val
 
 
 def _is_number(value: Value) -> bool:
+    if isinstance(value, Either):
+        return all(map(_is_number, value.options))
     if isinstance(value, Known):
         return isinstance(value.item, int | float | str)
     return isinstance(value, Open) and not value.sources
@@ -184,7 +205,8 @@ def _subscript(explorer: Explorer, owner: Value, index: Value) -> Value:
         return _part(owner, key)
     is_slice = isinstance(key, slice) or (isinstance(index, Method) and index.name == "slice")
     if isinstance(owner, Known) and isinstance(owner.item, (*SEQUENCES, *MAPPINGS)):
-        if not is_slice and (known := evaluate(operator.getitem, (owner, index))):
+        is_stock = type(owner.item) in SEQUENCES and isinstance(index, Either)
+        if (is_stock or not is_slice) and (known := evaluate_each(operator.getitem, (owner, index))):
             return known
         owner = keywords_of(explorer, owner) if isinstance(owner.item, MAPPINGS) else items_of(explorer, owner)
     if not isinstance(owner, Items):
@@ -201,7 +223,8 @@ def _subscript(explorer: Explorer, owner: Value, index: Value) -> Value:
     if is_slice:
         return Items((), item, origins=owner.origins)
     # An index that is not known to be a number may be a slice.
-    return item if isinstance(index, Known) or owner.keys is not None else join(item, Items((), item))
+    is_one = isinstance(index, Known) or owner.keys is not None or all(map(_is_number, options(item)))
+    return item if is_one else join(item, Items((), item))
 
 
 def _part(parts: Open, position: int) -> Open:

@@ -13,6 +13,7 @@ from bnfold.adapters.torch.paths.facts import Slot, Source
 if TYPE_CHECKING:
     from bnfold.adapters.torch.paths.frames import Frame
 
+_CHOICES = 12
 _BY_VALUE = (int, float, str, MethodType, range)
 
 
@@ -80,6 +81,8 @@ class Cursor:
     items: Items = field(hash=False)
     position: int = 0
     loop: int = -1
+    choice: int = 0
+    """Which of several known sequences it walks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,9 +122,13 @@ def join(a: Value, b: Value) -> Value:
     if isinstance(a, Method) and isinstance(b, Method) and a.name == b.name:
         return Method(join(a.receiver, b.receiver), a.name)
     merged: dict[Hashable, Value] = {}
-    for option in (*options(a), *options(b)):
-        if isinstance(option, Known) and isinstance(option.item, int | float):
-            option = NUMBER  # Or a counter would never settle.
+    every = (*options(a), *options(b))
+    # A choice among a few numbers from a table is kept. Other numbers are forgotten, or a counter would never settle.
+    is_choice = (isinstance(a, Either) or isinstance(b, Either)) and NUMBER not in every
+    is_choice = is_choice and len({option for option in every if _is_number(option)}) <= _CHOICES
+    for option in every:
+        if _is_number(option) and not is_choice:
+            option = NUMBER
         if isinstance(option, Open):
             other = merged.get(Open, option)
             assert isinstance(other, Open)
@@ -136,6 +143,10 @@ def join(a: Value, b: Value) -> Value:
             merged[option] = option
     found = tuple(merged.values())
     return found[0] if len(found) == 1 else Either(found)
+
+
+def _is_number(value: Value) -> bool:
+    return isinstance(value, Known) and isinstance(value.item, int | float)
 
 
 def _join_items(a: Items, b: Items) -> Items:

@@ -1,0 +1,100 @@
+"""What stands in for a block's `forward` in a packed model. The block keeps its class, layers and `state_dict`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+
+class Step(NamedTuple):
+    function: Callable[..., torch.Tensor]
+    inputs: tuple[int, ...]
+    """Positions among the results so far, with the block's argument at 0."""
+    dead: tuple[int, ...] = ()
+    """The results that no later step reads."""
+
+
+@dataclass(eq=False)
+class Program:
+    """The block's ops, fused. Any call but the plain one of inference goes to the block's own `forward`."""
+
+    block: nn.Module
+    steps: Sequence[Step]
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if keywords or len(arguments) != 1 or self.block.training or not _is_plain(arguments[0]):
+            return type(self.block).forward(self.block, *arguments, **keywords)
+        results: list[Any] = [arguments[0]]
+        for function, inputs, dead in self.steps:
+            results.append(function(*[results[index] for index in inputs]))
+            for index in dead:
+                results[index] = None
+        return results[-1]
+
+
+def _is_plain(x: Any) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is torch.Tensor
+        and x.dtype is torch.float32
+        and x.is_cpu
+        and x.dim() == 4
+        and not (x.requires_grad or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"))
+    )
+
+
+@dataclass(eq=False)
+class Applied:
+    """A function of tensors, with its other arguments fixed."""
+
+    function: Callable[..., torch.Tensor]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self.function(*tensors, *self.arguments, **self.keywords)
+
+
+class Activation(NamedTuple):
+    """As oneDNN names it."""
+
+    name: str = "none"
+    scalars: tuple[float, ...] = ()
+    algorithm: str = ""
+
+
+@dataclass(eq=False)
+class PackedConv:
+    """`activation(conv(x) + other)` in one kernel. It packs the layer's weight again whenever that has changed."""
+
+    layer: nn.Conv2d
+    geometry: tuple[Any, ...]
+    """Padding, strides, dilations and groups."""
+    activation: Activation
+    overwrites: bool = False
+    """Nothing else sees `other`, so the result may take its memory."""
+    _packed: tuple[Any, ...] = field(default=(None, 0, None), repr=False)
+
+    def __call__(self, x: torch.Tensor, other: torch.Tensor | None = None) -> torch.Tensor:
+        parameters = self.layer._parameters
+        weight, bias = parameters["weight"], parameters["bias"]
+        assert weight is not None
+        source, state, packed = self._packed
+        if source is not weight or state != (weight._version, weight.data_ptr()):
+            packed = torch.ops.mkldnn._reorder_convolution_weight(weight.detach(), *self.geometry, list(x.shape))
+            self._packed = weight, (weight._version, weight.data_ptr()), packed
+        if other is None:
+            return torch.ops.mkldnn._convolution_pointwise.default(x, packed, bias, *self.geometry, *self.activation)
+        name, scalars, algorithm = self.activation
+        tail = (packed, bias, *self.geometry, "add", None, None if name == "none" else name, scalars, algorithm)
+        if self.overwrites:
+            return torch.ops.mkldnn._convolution_pointwise_.binary(other, x, *tail)
+        return torch.ops.mkldnn._convolution_pointwise.binary(x, other, *tail)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A packed weight can be neither copied nor pickled."""
+        return vars(self) | {"_packed": (None, 0, None)}

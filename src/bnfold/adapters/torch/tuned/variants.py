@@ -1,0 +1,52 @@
+"""The candidates that `tune` tries. Each changes a private copy of the folded model."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from bnfold.adapters.torch.editable import ACTIVATIONS
+from bnfold.adapters.torch.read import Reader
+from bnfold.adapters.torch.recording import Value
+from bnfold.adapters.torch.tuned.fusing import programs
+from bnfold.errors import CannotRun
+
+
+def channels_last(reader: Reader) -> nn.Module:
+    """With the channels innermost, and the activations in place wherever nothing else sees their input."""
+    for path, module in reader.editor.modules.items():
+        calls = reader.editor.calls.get(path)
+        has_switch = type(module) in (*ACTIVATIONS.values(), nn.Hardsigmoid) and hasattr(module, "inplace")
+        is_spare = calls and all(_is_spare(reader, call.argument) for call in calls)
+        if has_switch and is_spare and not reader.editor.irregularity(path):
+            module.inplace = True  # type: ignore[assignment]
+    return _in_channels_last(reader.model)
+
+
+def packed(reader: Reader) -> nn.Module:
+    """With oneDNN's convs, whose weights are laid out once and which apply the next add and activation themselves."""
+    found = programs(reader) if torch.backends.mkldnn.is_available() else {}  # type: ignore[no-untyped-call]
+    if not found:
+        raise CannotRun("the model has no float32 2D conv on the CPU that oneDNN can take over")
+    for path, program in found.items():
+        reader.editor.modules[path].forward = program
+    return _in_channels_last(reader.model)
+
+
+def compiled(model: nn.Module) -> nn.Module:
+    """It compiles on its first call, and again for other sizes."""
+    model.requires_grad_(False).compile(options={"freezing": True})
+    return model
+
+
+def _is_spare(reader: Reader, value: Value | None) -> bool:
+    is_fresh = value is not None and value.producer is not None and value.producer.name.startswith(("conv", "linear"))
+    return is_fresh and value is not None and value not in reader.pinned and len(value.readers) == 1
+
+
+def _in_channels_last(model: nn.Module) -> nn.Module:
+    """A conv gives its result in the layout of its weight, so the activations follow."""
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d) and "weight" in module._parameters:
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+    return model.requires_grad_(False)
