@@ -19,7 +19,8 @@ _INSIDES = frozenset({"layers", "get_layer", "operations", "submodules"})
 
 def stock_class(layer: Any) -> type | None:
     """The stock class that this layer behaves as at inference, if it does."""
-    stock = _stock_class(type(layer))
+    cls: type = type(layer)
+    stock = _stock_class(cls)
     patched = stock and any(name in vars(layer) for name in ("call", "convolution_op"))
     return None if patched else stock
 
