@@ -91,9 +91,15 @@ class PackedConv:
             return torch.ops.mkldnn._convolution_pointwise.default(x, packed, bias, *self.geometry, *self.activation)
         name, scalars, algorithm = self.activation
         tail = (packed, bias, *self.geometry, "add", None, None if name == "none" else name, scalars, algorithm)
-        if self.overwrites:
-            return torch.ops.mkldnn._convolution_pointwise_.binary(other, x, *tail)
-        return torch.ops.mkldnn._convolution_pointwise.binary(x, other, *tail)
+        try:
+            if self.overwrites:
+                return torch.ops.mkldnn._convolution_pointwise_.binary(other, x, *tail)
+            return torch.ops.mkldnn._convolution_pointwise.binary(x, other, *tail)
+        except RuntimeError:  # At these sizes the add broadcasts, which oneDNN refuses before it writes.
+            total = (
+                nn.functional.conv2d(x, weight, bias, self.geometry[1], self.geometry[0], *self.geometry[2:]) + other
+            )
+            return total if name == "none" else total.relu_()
 
     def __getstate__(self) -> dict[str, Any]:
         """A packed weight can be neither copied nor pickled."""

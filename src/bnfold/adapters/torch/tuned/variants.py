@@ -19,13 +19,13 @@ def channels_last(reader: Reader) -> nn.Module:
         has_switch = type(module) in (*ACTIVATIONS.values(), nn.Hardsigmoid) and hasattr(module, "inplace")
         is_spare = calls and all(_is_spare(reader, call.argument) for call in calls)
         if has_switch and is_spare and not reader.editor.irregularity(path):
-            module.inplace = True  # type: ignore[assignment]
+            module.inplace = True
     return _in_channels_last(reader.model)
 
 
 def packed(reader: Reader) -> nn.Module:
     """With oneDNN's convs, whose weights are laid out once and which apply the next add and activation themselves."""
-    found = programs(reader) if torch.backends.mkldnn.is_available() else {}  # type: ignore[no-untyped-call]
+    found = programs(reader) if torch.backends.mkldnn.is_available() else {}
     if not found:
         raise CannotRun("the model has no float32 2D conv on the CPU that oneDNN can take over")
     for path, program in found.items():
@@ -35,7 +35,11 @@ def packed(reader: Reader) -> nn.Module:
 
 def compiled(model: nn.Module) -> nn.Module:
     """It compiles on its first call, and again for other sizes."""
-    model.requires_grad_(False).compile(options={"freezing": True})
+    from torch._inductor import config
+
+    model.requires_grad_(False).compile()
+    # Given as an option of `compile`, freezing comes too late: by then the weights are inputs of the graph.
+    model._compiled_call_impl = config.patch(freezing=True)(model._compiled_call_impl)
     return model
 
 

@@ -1,0 +1,187 @@
+"""Each tuned variant is right on calls that tuning never saw."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import bnfold
+from bnfold import tuning
+from bnfold.adapters.protocol import Request
+from bnfold.adapters.torch import open_model
+from bnfold.adapters.torch.tuned.program import PackedConv
+
+EAGER = ["channels last", "packed"]
+
+
+def unit(*after, size=3, **options):
+    norm = nn.BatchNorm2d(8)
+    norm.running_var.uniform_(0.5, 2)
+    norm.running_mean.normal_()
+    return nn.Sequential(nn.Conv2d(8, 8, size, **{"padding": size // 2} | options), norm, *after)
+
+
+class Block(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.a, self.b, self.c, self.relu = unit(nn.ReLU()), unit(), unit(size=1), nn.ReLU(inplace=True)
+        self.body = body
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def residual(self, x):
+    y = self.b(self.a(x))
+    y += x
+    return self.relu(y)
+
+
+def projected(self, x):
+    return self.relu(self.b(self.a(x)) + self.c(x))
+
+
+def term_read_by_a_later_fusion(self, x):
+    shared = self.a(x)
+    early = self.b(shared)
+    return early + (self.c(x) + shared)
+
+
+def input_overwritten_before_the_add(self, x):
+    y = self.a(x) * 2 + x
+    z = self.b(y)
+    return z + self.c(y.mul_(3))
+
+
+def add_into_the_other_term(self, x):
+    y = self.a(x)
+    alias = y
+    y += self.b(x)
+    return self.c(alias)
+
+
+def conv_read_twice(self, x):
+    y = self.b(x)
+    return self.a(F.silu(y) * y) + self.c(x)
+
+
+def branch_on_size(self, x):
+    y = self.b(self.a(x))
+    return self.c(F.relu(y) if x.shape[-1] == 10 else y)
+
+
+def gate(self, x):
+    y = self.a(x)
+    return self.b(y) + self.c(y.mean((2, 3), keepdim=True))
+
+
+def stacked(body):
+    return lambda: nn.Sequential(unit(nn.ReLU6()), Block(body), Block(body))
+
+
+def hooked():
+    model = nn.Sequential(unit(nn.ReLU()), unit(nn.ReLU()))
+    model[0][2].register_forward_pre_hook(lambda _, given: given[0] + 1)
+    model[1].register_forward_hook(lambda _, __, result: result * 2)
+    return model
+
+
+def activations():
+    kinds = (nn.SiLU(), nn.Hardswish(), nn.LeakyReLU(0.3), nn.GELU("tanh"), nn.Tanh(), nn.Hardsigmoid(), nn.Mish())
+    return nn.Sequential(unit(nn.Sigmoid(), groups=8, stride=2), unit(padding_mode="reflect"), *map(unit, kinds))
+
+
+BODIES = (
+    residual,
+    projected,
+    term_read_by_a_later_fusion,
+    input_overwritten_before_the_add,
+    add_into_the_other_term,
+    conv_read_twice,
+    branch_on_size,
+    gate,
+)
+MODELS = {body.__name__: stacked(body) for body in BODIES} | {"hooked": hooked, "activations": activations}
+
+
+def variant(make, name, size=10):
+    torch.manual_seed(0)
+    model, x = make().eval(), torch.randn(2, 8, size, size)
+    subject = open_model(bnfold.fold(model, x)[0], Request())
+    (found,) = (each for each in subject.variants(subject.sample(x)) if each.name.startswith(name))
+    return model, found.build().model
+
+
+def assert_same(model, tuned, shapes=((2, 8, 10, 10), (1, 8, 7, 13), (5, 8, 24, 24))):
+    for shape in shapes:
+        x = torch.randn(shape)
+        given = x.clone()
+        with torch.no_grad():
+            torch.testing.assert_close(tuned(given), model(x), rtol=1e-4, atol=1e-5)
+        assert torch.equal(given, x)
+
+
+@pytest.mark.parametrize("name", EAGER)
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+def test_a_variant_is_right_on_other_sizes(make, name):
+    model, tuned = variant(make, name)
+    assert type(tuned) is type(model)
+    assert_same(model, tuned)
+
+
+def test_an_add_that_broadcasts_only_on_other_sizes_is_right():
+    assert_same(*variant(stacked(gate), "packed", size=1))
+
+
+def test_a_residual_block_becomes_two_kernels():
+    steps = variant(stacked(residual), "packed")[1][1].forward.steps
+    assert [(type(step.function), step.function.activation.name, len(step.inputs)) for step in steps] == [
+        (PackedConv, "relu", 1),
+        (PackedConv, "relu", 2),
+    ]
+
+
+def test_a_packed_model_copies_pickles_exports_and_converts():
+    model, tuned = variant(stacked(projected), "packed")
+    assert_same(model, tuned)
+    file, x = io.BytesIO(), torch.randn(2, 8, 10, 10)
+    torch.save(tuned, file)
+    assert_same(model, torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+    assert_same(model, copy.deepcopy(tuned))
+    assert_same(model, torch.export.export(tuned, (x,)).module(), [x.shape])
+    torch.testing.assert_close(tuned.double()(x.double()).float(), model(x), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_packed_model_follows_new_weights(assign):
+    model, tuned = variant(stacked(projected), "packed")
+    assert_same(model, tuned)
+    other = stacked(projected)().eval()
+    tuned.load_state_dict(bnfold.fold(other, torch.randn(2, 8, 10, 10))[0].state_dict(), assign=assign)
+    assert_same(other, tuned)
+
+
+def test_a_packed_model_gives_input_gradients_and_refuses_training():
+    model, tuned = variant(stacked(residual), "packed")
+    x = torch.randn(1, 8, 6, 6, requires_grad=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each(x).sum(), x)[0] for each in (tuned, model)), rtol=1e-3, atol=1e-4
+    )
+    with pytest.warns(UserWarning, match="eval"), pytest.raises(RuntimeError, match="folded"):
+        tuned.train()(x.detach())
+
+
+def test_the_compiled_variant_is_right_on_other_sizes():
+    assert_same(*variant(lambda: unit(nn.ReLU()), "torch.compile"), shapes=[(2, 8, 10, 10), (3, 8, 7, 13)])
+
+
+def test_tune_reports_each_candidate_and_keeps_to_its_budget(monkeypatch):
+    monkeypatch.setattr(tuning, "BUDGET_SECONDS", 0)
+    model = stacked(residual)().eval()
+    tuned, report = bnfold.fold(model, torch.randn(1, 8, 10, 10), tune=True)
+    assert [trial.speedup is not None for trial in report.trials] == [True, True, True, False]
+    assert "budget" in report.trials[-1].outcome
+    assert_same(model, tuned)
