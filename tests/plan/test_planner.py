@@ -141,3 +141,8 @@ def test_a_deep_stream_is_planned_without_recursion(b):
         x = b.add(x, b.conv(b.relu(b.norm(x, gamma=[0.01, 0.02], beta=[0.01, -0.01], variance=[1, 1])), 2, 1))
     planned = exact_plan(b, b.conv(x, 2, 1))
     assert len(planned.folds) == 1200
+
+
+def test_hundreds_of_norms_fold_through_one_concat(b):
+    x = b.input(2, (1, 1))
+    assert not exact_plan(b, b.conv(b.concat(*(b.norm(x) for _ in range(400))), 2, 1)).stays

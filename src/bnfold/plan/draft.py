@@ -24,7 +24,7 @@ class Draft:
         """Tensors that no longer hold their old value, or no longer exist."""
         self.successors: dict[Node, tuple[Node, ...]] = {}
         """For each node that went, those that took over its work."""
-        self.allowance = 20_000 + 64 * sum(len(node.inputs) for node in graph.nodes)
+        self.allowance = 20_000 + 16 * sum(len(node.inputs) for node in graph.nodes)
         """Steps that all far-reaching moves share, which keeps planning linear in the graph."""
         self._locked = locked
         self._original: dict[Node, Weights] = {}

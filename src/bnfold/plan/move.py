@@ -40,6 +40,7 @@ from bnfold.plan.splits import Split
 from bnfold.plan.weights import Weights
 
 _OWN_STEPS = 48  # What a move may take before it draws on the draft's shared allowance.
+_INPUTS_A_STEP = 16
 _BIAS_SEARCH = 16  # Tensors searched, behind each term of a sum, for a bias that nothing else sees.
 
 
@@ -70,6 +71,9 @@ class Move:
         self._queue: list[tuple[int, Node]] = []
         self._queued: set[Node] = set()
         self._steps = 0
+        if split.after:
+            self._check_may_change(run.output, split.after)
+            self._try_readers(run.output, split.after, {})
         self._asked = self._ask(run.input, split.before)
         self._enqueue(run.nodes[-1])
         self._spread()
@@ -128,12 +132,7 @@ class Move:
         if node in self.run.nodes:
             raise Blocked("its result is added to a tensor that depends on it")
         change = asked[node.output]
-        for reader in self.draft.readers(node.output):  # Fail here, not after a long walk.
-            if isinstance(reader.op, Opaque):
-                raise passing.in_the_way(reader)
-            on_the_way = reader is self.run.nodes[0] or reader.output in asked or isinstance(reader.op, Select)
-            if not (on_the_way or self.policy.compensate):
-                raise Blocked(f"{reader.name} reads {node.output.name} too")
+        self._try_readers(node.output, change, asked)
         if self.draft.absorbs(node):
             self.sources[node] = self.sources.get(node, UNCHANGED).then(change)
             self._enqueue(node)
@@ -150,6 +149,18 @@ class Move:
             wanted = passing.backward(node, op, change)
             self._pass(node, wanted)
             yield inputs[0], wanted
+
+    def _try_readers(self, tensor: Tensor, change: Change, asked: dict[Tensor, Change]) -> None:
+        """Fail at a reader that plainly blocks the change, rather than after a long walk."""
+        for reader in self.draft.readers(tensor):
+            if isinstance(reader.op, Opaque):
+                raise passing.in_the_way(reader)
+            if reader is self.run.nodes[0] or reader.output in asked or isinstance(reader.op, Select):
+                continue
+            if asked and not self.policy.compensate:
+                raise Blocked(f"{reader.name} reads {tensor.name} too")
+            if isinstance(reader.op, Clamp) and not asked:
+                self._pass(reader, change)
 
     def _spread(self) -> None:
         while self._queue:
@@ -311,9 +322,10 @@ class Move:
 
     @contextmanager
     def _at(self, node: Node) -> Iterator[None]:
-        self._steps += len(node.inputs)
+        steps = 1 + len(node.inputs) // _INPUTS_A_STEP
+        self._steps += steps
         if self._steps > _OWN_STEPS:
-            self.draft.allowance -= len(node.inputs)
+            self.draft.allowance -= steps
             if self.draft.allowance < 0:
                 raise Blocked(f"the change would reach past {node.name}, through too much of the model")
         try:
