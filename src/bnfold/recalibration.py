@@ -23,7 +23,7 @@ from bnfold.statistics.source import Source
 
 _NOT_REACHED = "it never ran as a batch norm on its stored statistics"
 _NOT_TOLD_APART = "its statistics cannot be told apart from its scale and shift"
-_FEW_VALUES = 30
+_FEW_SAMPLES = 30
 
 
 def recalibrate(
@@ -104,8 +104,8 @@ def _report(
     name, fewest = min(solution.measured.items(), key=lambda entry: entry[1].count)
     if fewest.count < 2:
         raise InputError(f"{name} saw one value in each channel, and a variance needs two: give more data")
-    if fewest.count < _FEW_VALUES:
-        notes.append(f"{name} saw only {fewest.count} values in each channel, too few for a good variance.")
+    if solution.samples < _FEW_SAMPLES:
+        notes.append("So few samples give poor statistics for any other data: a few hundred or more are usual.")
     if spooled:
         notes.append(
             "The data cannot be read twice and is above the memory budget, so it went through a temporary file."
@@ -118,7 +118,7 @@ def _report(
         causes = "random augmentation, a dropped last batch, or randomness in the model"
         if exact:
             raise InputError(f"{problem}: exact=True needs every pass to be the same, so remove any of {causes}")
-        notes.append(f"{problem}. Unless passes differ ({causes}), exact=True or more memory will close the gap.")
+        notes.append(f"{problem}, most likely as passes differ, through {causes}.")
     left = tuple(Unchanged(*entry) for entry in unchanged.items())
     return Recalibration(solution.samples, solution.passes, worst.residual, layers, left, tuple(notes))
 

@@ -26,8 +26,8 @@ def test_other_data_is_reported_with_its_distance():
     mean, variance = expected(X.numpy())[0]
     first = drifts(X * 4)[0]
     assert (first.name, first.serious) == ("1", True)
-    assert f"off by {np.median(3 * abs(mean) / np.sqrt(variance)):.2g} deviations" in first.message
-    assert "a factor of 4." in first.message
+    assert f"off by {np.median(3 * abs(mean) / np.sqrt(variance)):.2f} deviations" in first.message
+    assert "a factor of 4.00" in first.message
 
 
 def test_fold_mentions_serious_faults_but_takes_no_example_for_real_data():

@@ -83,6 +83,11 @@ def test_a_deep_net_is_exact_within_a_pass_for_each_level_on_the_least_memory():
     assert residual(fresh, [T]) < 1e-4 and report.passes <= 13
 
 
+def test_data_that_changes_between_passes_ends_with_its_residual_stated():
+    _, report = bnfold.recalibrate(network(), Reading(lambda: [T + torch.randn_like(T)]), memory=SMALL)
+    assert report.residual > 0.01 and "passes differ" in str(report)
+
+
 def test_memory_stays_bounded_however_long_the_stream():
     model, rng = nn.BatchNorm1d(256), np.random.default_rng(0)
     bnfold.recalibrate(model, rng.random((8, 256)))  # Imports are not counted.

@@ -42,8 +42,8 @@ class Recalibration:
     def verdict(self) -> str:
         count = len(self.layers)
         return (
-            f"Recalibrated {count:,} batch norm{'s' * (count != 1)} on {self.samples:,} samples in {self.passes} "
-            f"pass{'es' * (self.passes != 1)}; the residual is {self.residual:.1e}."
+            f"Recalibrated {count:,} batch norm{'s' * (count != 1)} on {self.samples:,} sample{'s' * (self.samples != 1)} "
+            f"in {self.passes} pass{'es' * (self.passes != 1)}; the residual is {self.residual:.1e}."
         )
 
     def __str__(self) -> str:

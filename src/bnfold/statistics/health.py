@@ -101,8 +101,8 @@ def drifts(observations: Sequence[Observation]) -> list[Finding]:
         if each.moments.count < 2 or not np.isfinite(shift + stretch):
             continue
         distance = (
-            f"in its median channel the mean is off by {shift:.2g} deviations, and the deviation by a factor of "
-            f"{np.exp(stretch):.3g}"
+            f"in its median channel the mean is off by {shift:.2f} deviations, and the deviation by a factor of "
+            f"{np.exp(stretch):.2f}"
         )
         samples = f"the {each.samples:,} sample{'s' * (each.samples != 1)} given"
         # The values of one image are far from independent, so chance is judged by the number of samples.

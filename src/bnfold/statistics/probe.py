@@ -11,12 +11,13 @@ from bnfold.statistics.batches import Batch, Packing, join
 from bnfold.statistics.calibrator import Calibrator
 from bnfold.statistics.moments import Moments
 
-ROWS = 5
-"""Odd, so that the halves differ in size."""
+ROWS, _LARGE_ROWS = 5, 3
+"""Odd, so that the halves differ in size. Fewer are taken if each is costly, though some models cannot run on one."""
+_LARGE_ROW_BYTES = 1 << 16
 _LIVE_TENSORS = 4
 """A run is taken to hold this many tensors the size of its largest."""
 _INPUT_COPIES = 2
-_OTHER_ROUNDING, _SAME_ROUNDING = 0.02, 1e-7
+_OTHER_ROUNDING, _SAME_ROUNDING = 0.02, 1e-6
 
 
 def measure(calibrator: Calibrator, runs: Iterable[Sequence[Batch]]) -> tuple[dict[str, Moments], int]:
@@ -35,27 +36,29 @@ def probe(calibrator: Calibrator, head: Sequence[Batch]) -> Packing:
     layout = head[0].layout
     alike = [batch.take(slice(ROWS)) for batch in head if layout is not None and batch.layout == layout]
     if sum(batch.rows for batch in alike) > 1:
-        trial = join(alike).take(slice(ROWS))
+        is_large = alike[0].nbytes > _LARGE_ROW_BYTES * alike[0].rows
+        trial = join(alike).take(slice(_LARGE_ROWS if is_large else ROWS))
         halves = [trial.take(slice(trial.rows // 2)), trial.take(slice(trial.rows // 2, None))]
         # Any error may mean only that the model takes no other batch size. One that means more will recur below.
         with suppress(Exception):
             whole, largest = measure(calibrator, [[trial]])
+            if _runs_in_step(calibrator, halves, whole):
+                return _packing(True, True, trial, largest)
             apart, _ = measure(calibrator, [[half] for half in halves])
             if _agree(whole, apart, _OTHER_ROUNDING):
-                return _packing(True, _runs_in_step(calibrator, halves, apart), trial, largest)
+                return _packing(True, calibrator.staged or _runs_in_step(calibrator, halves, apart), trial, largest)
     pair = head[:2]
     apart, largest = measure(calibrator, [[batch] for batch in pair])
-    return _packing(False, _runs_in_step(calibrator, pair, apart), max(pair, key=lambda batch: batch.nbytes), largest)
+    in_step = calibrator.staged or _runs_in_step(calibrator, pair, apart)
+    return _packing(False, in_step, max(pair, key=lambda batch: batch.nbytes), largest)
 
 
-def _runs_in_step(calibrator: Calibrator, pair: Sequence[Batch], apart: dict[str, Moments]) -> bool:
-    if calibrator.staged:
-        return True
+def _runs_in_step(calibrator: Calibrator, pair: Sequence[Batch], expected: dict[str, Moments]) -> bool:
     first, last = (batch.take(slice(1)) if batch.layout else batch for batch in (pair[0], pair[-1]))
     if first.context == last.context and all(map(np.array_equal, first.arrays, last.arrays)):
         return False  # Equal batches would not show that they were mixed.
     with suppress(Exception):
-        return _agree(measure(calibrator, [pair])[0], apart, _SAME_ROUNDING)
+        return _agree(measure(calibrator, [pair])[0], expected, _SAME_ROUNDING)
     return False
 
 

@@ -34,7 +34,6 @@ EXACT, STREAMED = 1e-4, 1e-2
 """The residuals that are promised. The work goes on to half of them, as other runtimes round otherwise."""
 HELD_SHARE = 0.25
 """Of the memory budget, what may hold the data itself. The rest is for running the sample."""
-_STREAMED_PASSES = 6
 _PATIENCE = 3
 _PIECE_BYTES = 64 << 20
 """Larger batches run slower, as each of their tensors needs fresh pages from the system."""
@@ -48,7 +47,6 @@ class Solution:
     samples: int
     passes: int
     """Runs of the model over all of the data."""
-    target: float
     converged: bool
 
 
@@ -81,7 +79,7 @@ class Solver:
         sweep = self._sweep(sample, _Sweep(self._start, {}, set()), {})
         if whole and not sweep.repeated:
             # That was the resulting model's own run over all of the data.
-            return Solution(sweep.statistics, sweep.seen, samples, 1, target, True)
+            return Solution(sweep.statistics, sweep.seen, samples, 1, True)
 
         best, settled, idle, damping = (np.inf, sweep, sweep.seen), 0, 0, 1.0
         for passes in count(1):
@@ -91,11 +89,11 @@ class Solver:
             # Data that changes between readings, or a layer that feeds itself, may never settle.
             idle = 0 if worst < 0.9 * best[0] or front > settled else idle + 1
             settled, best = max(settled, front), min((worst, sweep, measured), best, key=lambda entry: entry[0])
-            if worst <= 1 or idle == _PATIENCE or (target == STREAMED and passes == _STREAMED_PASSES):
+            if worst <= 1 or idle == _PATIENCE:
                 break
             damping /= 2 if idle else 1
             sweep = self._sweep(sample, sweep, measured, damping)
-        return Solution(best[1].statistics, best[2], samples, passes + whole, target, best[0] <= 2)
+        return Solution(best[1].statistics, best[2], samples, passes + whole, best[0] <= 2)
 
     def _draw(self) -> tuple[Packing, list[Batch], bool]:
         """Read the data once. Gives a sample from every process, and whether it is all of the data."""

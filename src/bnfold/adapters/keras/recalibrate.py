@@ -106,7 +106,7 @@ class KerasCalibrator(Alone):
         token = _visit.set(visit)
         try:
             if self._job.forward:
-                with self._library.keeping_state(self._model):
+                with self._library.keeping_state([self._model]):
                     self._job.forward(self._model, feeding.unpack(batch, lambda array, _: array.copy()))
             elif (inputs := self._subject.inputs) is None:
                 self._subject.runner()(self._subject.sample(feeding.unpack(batch, lambda array, _: array)))

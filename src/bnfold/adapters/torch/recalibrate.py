@@ -30,7 +30,7 @@ from bnfold.statistics.moments import Moments, merged
 T = TypeVar("T")
 _RUNNING_MEAN_AT = {nn.functional.batch_norm: 1, torch.batch_norm: 3}
 _DTYPES = {torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16, torch.float64: np.float64}
-_CPU_BLOCK, _DEVICE_BLOCK = 1 << 18, 1 << 25
+_CPU_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 24
 
 
 def open_calibrator(model: Any, request: Request, job: Job) -> TorchCalibrator:
@@ -185,9 +185,10 @@ def _moments(values: Tensor) -> Moments:
     rows = max(1, (_CPU_BLOCK if values.is_cpu else _DEVICE_BLOCK) // values[0].numel())
 
     def of_block(block: Tensor) -> Moments:
-        mean, variance = torch.batch_norm_update_stats(block.double(), None, None, 0.0)
-        count = block.numel() // block.shape[1]
-        return Moments(count, mean.cpu().numpy(), variance.cpu().numpy() * count)
+        wide, axes = block.to(torch.float64, copy=True), [0, *range(2, block.ndim)]
+        mean = wide.mean(axes, keepdim=True)
+        squares = wide.sub_(mean).square_().sum(axes)
+        return Moments(block.numel() // len(squares), mean.flatten().numpy(force=True), squares.numpy(force=True))
 
     return merged(map(of_block, values.split(rows)))
 
