@@ -2,11 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 
 def test_recalibration_beats_a_slow_average_early_in_training(tmp_path):
-    pytest.importorskip("matplotlib")
     script, plot = Path(__file__).parents[1] / "examples" / "digits.py", tmp_path / "digits.png"
     command = [sys.executable, script, "--seeds=1", "--steps=20", f"--out={plot}"]
     lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()

@@ -40,11 +40,10 @@ class Recalibration:
 
     @property
     def verdict(self) -> str:
-        count = len(self.layers)
-        return (
-            f"Recalibrated {count:,} batch norm{'s' * (count != 1)} on {self.samples:,} sample{'s' * (self.samples != 1)} "
-            f"in {self.passes} pass{'es' * (self.passes != 1)}; the residual is {self.residual:.1e}."
-        )
+        norms = f"{len(self.layers):,} batch norm{'s' * (len(self.layers) != 1)}"
+        samples = f"{self.samples:,} sample{'s' * (self.samples != 1)}"
+        passes = f"{self.passes} pass{'es' * (self.passes != 1)}"
+        return f"Recalibrated {norms} on {samples} in {passes}; the residual is {self.residual:.1e}."
 
     def __str__(self) -> str:
         names = [printable(layer.name) for layer in self.layers]
