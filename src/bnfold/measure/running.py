@@ -20,11 +20,11 @@ def declared_inputs(subject: Subject, request: Request) -> list[Input]:
 
 
 def run_generated(
-    inputs: Sequence[Input], run: Callable[[Sample], T], count: int = samples.COUNT
+    inputs: Sequence[Input], run: Callable[[Sample], T], sizes: Sequence[int], count: int = samples.COUNT
 ) -> list[tuple[Sample, T]]:
     """Raises the first `CannotRun` if no size runs."""
     failure = None
-    for first, *others in samples.generate(inputs):
+    for first, *others in samples.generate(inputs, sizes):
         try:
             return [(first, run(first)), *_those_that_run(others[: count - 1], run)]
         except CannotRun as error:
@@ -49,7 +49,7 @@ def run_model(
         return results + (_those_that_run(samples.variations(examples), run) if count > 1 else [])
     inputs = declared_inputs(subject, request)
     try:
-        return run_generated(inputs, run, count)
+        return run_generated(inputs, run, samples.MODEL_SIZES, count)
     except CannotRun as error:
         if samples.has_free_sizes(inputs) and all(declared.dtype is not None for declared in inputs):
             shapes = ", ".join(f"{declared.name} {declared.shape}" for declared in inputs)

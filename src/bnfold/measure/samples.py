@@ -18,7 +18,8 @@ from bnfold.errors import CannotRun, InputError
 from bnfold.graph import Array, Shape
 
 COUNT = 3
-_LIKELY_SIZES = (64, 224, 32, 256, 128, 16, 3, 1)
+MODEL_SIZES = (64, 224, 32, 256, 128, 16, 3, 1)
+REGION_SIZES = (16, 64, 7, 224, 32, 3, 1)
 _SMALL = 1 << 15  # Inputs of up to this many elements get a batch of two, which shows a fold along the batch axis.
 
 
@@ -44,7 +45,7 @@ def with_shapes(inputs: Sequence[Input], shapes: Mapping[str, tuple[int, ...]]) 
     return list(by_name.values())
 
 
-def generate(inputs: Sequence[Input]) -> Iterator[list[Sample]]:
+def generate(inputs: Sequence[Input], likely: Sequence[int]) -> Iterator[list[Sample]]:
     """Seeded samples, one list for each likely size of the dynamic axes."""
     shapes = []
     for declared in inputs:
@@ -57,7 +58,7 @@ def generate(inputs: Sequence[Input]) -> Iterator[list[Sample]]:
             )
         shapes.append(declared.shape)
     rng = np.random.default_rng(0)
-    for attempt, sizes in enumerate(_likely_sizes(shapes)):
+    for attempt, sizes in enumerate(_likely_sizes(shapes, likely)):
         pairs = [(declared, np.dtype(declared.dtype), size) for declared, size in zip(inputs, sizes, strict=True)]
         amount = sum(math.prod(size) * dtype.itemsize for _, dtype, size in pairs)
         if attempt and amount > limits.GENERATED_INPUT_BYTES:
@@ -73,7 +74,7 @@ def has_free_sizes(inputs: Sequence[Input]) -> bool:
     return any(not isinstance(dim, int) for declared in inputs for dim in (declared.shape or ())[1:])
 
 
-def _likely_sizes(shapes: Sequence[Shape]) -> Iterator[tuple[tuple[int, ...], ...]]:
+def _likely_sizes(shapes: Sequence[Shape], likely: Sequence[int]) -> Iterator[tuple[tuple[int, ...], ...]]:
     def fill(batch: int, size: int) -> tuple[tuple[int, ...], ...]:
         batches = {shape[0] for shape in shapes if shape} - {None}
         return tuple(
@@ -84,8 +85,8 @@ def _likely_sizes(shapes: Sequence[Shape]) -> Iterator[tuple[tuple[int, ...], ..
             for shape in shapes
         )
 
-    options = [fill(2 if sum(map(math.prod, fill(1, size))) <= _SMALL else 1, size) for size in _LIKELY_SIZES]
-    return iter(dict.fromkeys([*options, fill(1, _LIKELY_SIZES[0])]))
+    options = [fill(2 if sum(map(math.prod, fill(1, size))) <= _SMALL else 1, size) for size in likely]
+    return iter(dict.fromkeys([*options, fill(1, likely[0])]))
 
 
 def _noise(rng: np.random.Generator, sizes: tuple[int, ...], dtype: np.dtype[Any], kind: int) -> Array:

@@ -14,7 +14,7 @@ from bnfold.graph import Affine, Graph, Linear, Node, Opaque, Shape, Tensor
 from bnfold.measure import running
 from bnfold.measure.comparing import Baseline, Label, Run, Value, Values, compare, is_erratic
 from bnfold.measure.results import Comparison, Verification
-from bnfold.measure.samples import is_float, resolution
+from bnfold.measure.samples import REGION_SIZES, is_float, resolution
 from bnfold.measure.verdict import verdict
 from bnfold.plan import Region
 
@@ -172,7 +172,7 @@ def _compare_region(original: Subject, folded: Subject, region: Region, coarsest
 
     run = runner(original)
     inputs = [Input(name, _source_shape(tensor), tensor.dtype) for name, tensor in sources.items()]
-    baseline = Baseline.of(run, running.run_generated(inputs, run), coarsest)
+    baseline = Baseline.of(run, running.run_generated(inputs, run, REGION_SIZES), coarsest)
     found = compare(baseline, list(map(runner(folded), baseline.samples)), lambda: run)
     if len(found) < len(region.checks) or any(each.ok and is_erratic(each) for each in found.values()):
         raise CannotRun("its result cannot be observed, or is random")
