@@ -47,8 +47,11 @@ def frozen(path, outputs):
         loaded = tf.saved_model.load(path)
         return convert_variables_to_constants_v2(loaded.signatures["serving_default"]).graph.as_graph_def()
     meta = next(path.glob("*.meta"))
+    meta_graph = v1.MetaGraphDef.FromString(meta.read_bytes())
+    for node in meta_graph.graph_def.node:
+        node.attr.pop("_output_shapes", None)  # Those of old versions no longer import.
     with tf.Graph().as_default(), v1.Session() as session:
-        v1.train.import_meta_graph(str(meta), clear_devices=True).restore(session, str(meta.with_suffix("")))
+        v1.train.import_meta_graph(meta_graph, clear_devices=True).restore(session, str(meta.with_suffix("")))
         return v1.graph_util.convert_variables_to_constants(session, session.graph.as_graph_def(), outputs)
 
 
