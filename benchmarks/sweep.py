@@ -150,8 +150,15 @@ def measure(family, name, build):
 def why(reason):
     if "no example runs" in reason:
         return "runs only in training"
-    if re.search(r"\.(forward_\w+) \S+ can return", reason):
-        return "a public method returns the tensor"
+    before = reason.partition("; after it")[0]
+    if re.search(r"\.forward_\w+ \S+( can return|, on a path)", before):
+        return "another public method can return its input"
+    if "does not keep its channels apart" in reason:
+        return "a reshape with computed sizes lies next to it"
+    if "pads with zeros" in reason:
+        return "no layer before it can take it, and the next one pads"
+    if "lets no scale or shift through" in before:
+        return "no layer next to it can take it"
     return reason if len(reason) < 100 else reason[:97] + "..."
 
 

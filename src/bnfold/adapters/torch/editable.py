@@ -175,9 +175,10 @@ class Editor:
     def is_whole_layer(self, op: Op) -> bool:
         """The op, with any padding before it, is all that its module does, in every call."""
         path = op.call.path
-        return not self.irreplaceable(path) and self.is_only_op(path, type(self.meanings[op]))
+        return not self.irreplaceable(path) and self.is_only_op(path, isinstance(self.meanings[op], Weighted))
 
-    def _is_only_op(self, path: str, kind: type) -> bool:
+    def _is_only_op(self, path: str, is_linear: bool) -> bool:
+        kind = Weighted if is_linear else Clamp
         call = self.calls[path][0]
         steps = [step for step in call.steps if not is_idle(step)]
         if not steps or not is_chain(call.argument, steps, call.result):

@@ -106,7 +106,9 @@ def _restored(model: nn.Module, altered: Sequence[torch.Tensor]) -> Iterator[Non
     modules = list(model.modules())
     tables = [table for module in modules for table in (vars(module), module._buffers, module._parameters)]
     held = [item for module in modules for item in attributes(module).values()]
-    containers = [(item, copy.copy(item)) for item in (*tables, *held) if type(item) in (dict, list, set)]
+    containers: list[tuple[Any, Any]] = [
+        (item, copy.copy(item)) for item in (*tables, *held) if type(item) in (dict, list, set)
+    ]
     state = (*model.buffers(), *altered, *(item for item in held if isinstance(item, torch.Tensor)))
     values = [(tensor, tensor.clone()) for tensor in state if not tensor.is_inference()]
     try:

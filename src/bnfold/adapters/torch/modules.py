@@ -1,6 +1,7 @@
 """The few small modules that a folded model may hold. All of them script, compile and export to stock ops."""
 
-# mypy: allow-untyped-defs
+# TorchScript reads the annotations here, and infers those that are missing.
+# mypy: allow-untyped-defs, disable-error-code="arg-type"
 
 import warnings
 from collections import OrderedDict

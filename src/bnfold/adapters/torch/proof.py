@@ -52,7 +52,7 @@ class Proof:
         return Site(module, min(call, counts.get(module, 0)), place, min(turn, counts.get((module, place), 0)))
 
     def source(self, value: Value) -> Source:
-        return value.producer and Output(self.site(value.producer), value.position)
+        return Output(self.site(value.producer), value.position) if value.producer else None
 
     def leak(self, value: Value) -> Refusal | None:
         """Why the tensor is not sealed."""

@@ -47,9 +47,9 @@ def run(model: nn.Module, sample: Sample, watched: Spots) -> Result:
         for spot in watched:
             module = model.get_submodule(spot[0])
             stack.enter_context(
-                module.register_forward_hook(lambda _, __, result, spot=spot: observe(spot, result), prepend=True)  # type: ignore[misc]
+                module.register_forward_hook(lambda _, __, result, spot=spot: observe(spot, result), prepend=True)
                 if spot[1]
-                else module.register_forward_pre_hook(lambda _, given, spot=spot: observe(spot, given and given[0]))  # type: ignore[misc]
+                else module.register_forward_pre_hook(lambda _, given, spot=spot: observe(spot, given and given[0]))
             )
         arguments, keywords = to_call(sample)
         result = model(*arguments, **keywords)
@@ -97,9 +97,8 @@ def _run_node(model: nn.Module, edits: Edits | None, node: Node, inputs: list[to
         current = {"weight": layer.weight, "bias": layer.bias}
     if first.name == "recurrent":
         assert origin.weighted is not None
-        return nn.functional.linear(
-            inputs[0], **{"weight": origin.weighted.weight, "bias": origin.weighted.bias} | current
-        )
+        weight, bias = current.get("weight", origin.weighted.weight), current.get("bias", origin.weighted.bias)
+        return nn.functional.linear(inputs[0], weight, bias)
     if current:
         return first.function(**arguments_of(first) | current | {"input": inputs[0]})
     values = dict(zip(first.inputs, inputs, strict=True))

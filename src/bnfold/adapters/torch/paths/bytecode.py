@@ -108,7 +108,7 @@ def decode(code: CodeType, file: str) -> list[Instruction]:
 
 def names_in(code: CodeType, *, strings: bool = True) -> set[str]:
     """Every attribute name and string that the code, or a function inside it, mentions."""
-    names, pending = set(), [code]
+    names, pending = set[str](), [code]
     while pending:
         code = pending.pop()
         names.update(code.co_names, (constant for constant in code.co_consts if strings and isinstance(constant, str)))

@@ -295,7 +295,7 @@ class Explorer:
             if history := self.frames.pop().history:
                 self._happened(history)
             return result
-        except Unreadable:
+        except Exception:  # `Unreadable`, or whatever the model's own objects raise when they are looked at.
             self.irregular()
             self.entry.names |= names_in(code)
             self.entry.calls_unread_code |= repeats == 0
@@ -324,7 +324,7 @@ class Explorer:
         variables = dict(zip(positional, arguments.values, strict=False))
         for name in names[len(variables) :]:
             possible = (defaults.get(name), arguments.rest, keywords.rest)
-            variables[name] = given.pop(name, None) or join_all(value for value in possible if value)
+            variables[name] = given.pop(name) if name in given else join_all(value for value in possible if value)
         starred = iter(code.co_varnames[len(names) :])
         if code.co_flags & inspect.CO_VARARGS:
             variables[next(starred)] = Items(arguments.values[len(positional) :], arguments.rest)
@@ -342,7 +342,7 @@ class Explorer:
             return self.call(Known(module.__call__), arguments, keywords)
         before, after = user_hooks(module)
         for hook, takes_keywords in before:
-            given = (Known(module), arguments, *[keywords] * takes_keywords)
+            given: tuple[Value, ...] = (Known(module), arguments, *[keywords] * takes_keywords)
             if (replaced := self.call(Known(hook), Items(given), NO_KEYWORDS)) != NONE:
                 self.lose(Items((replaced, arguments, keywords)))
                 arguments = Items((UNKNOWN,) * len(arguments.values), arguments.rest)

@@ -290,7 +290,7 @@ def _branch(frame: Frame, instruction: Instruction) -> bool:
 
 @step("RETURN_VALUE RETURN_CONST")
 def _return(frame: Frame, instruction: Instruction) -> bool:
-    frame.finish(frame.stack.pop() if instruction.effect else Known(instruction.argument))
+    frame.finish(frame.stack.pop() if instruction.name == "RETURN_VALUE" else Known(instruction.argument))
     return True
 
 

@@ -43,7 +43,22 @@ from bnfold.adapters.torch.paths.values import (
 if TYPE_CHECKING:
     from bnfold.adapters.torch.paths.explorer import Explorer
 
-_PURE = (range, int, float, bool, str, min, max, abs, round, any, all, math.sqrt, math.ceil, math.floor)
+_PURE: tuple[Any, ...] = (
+    range,
+    int,
+    float,
+    bool,
+    str,
+    min,
+    max,
+    abs,
+    round,
+    any,
+    all,
+    math.sqrt,
+    math.ceil,
+    math.floor,
+)
 _PURE += (utils._single, utils._pair, utils._triple, utils._quadruple)
 _QUERIES = frozenset(
     (
@@ -90,7 +105,7 @@ def call_builtin(explorer: Explorer, function: Any, arguments: Items, keywords: 
     if model := _MODELS.get(id(function)):
         return model(explorer, *arguments.values, **dict(zip(keywords.keys or (), keywords.values, strict=True)))  # type: ignore[arg-type]
     if any(function is pure for pure in _PURE) and not keywords.values:
-        return evaluate(function, arguments.values)
+        return objects.evaluate_each(function, arguments.values)
     return None
 
 

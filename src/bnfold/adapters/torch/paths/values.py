@@ -160,7 +160,8 @@ def _join_items(a: Items, b: Items) -> Items:
 
 
 def join_all(values: Iterable[Value]) -> Value:
-    return functools.reduce(join, values, UNBOUND)
+    start: Value = UNBOUND
+    return functools.reduce(join, values, start)
 
 
 def any_item(items: Items) -> Value:
