@@ -1,5 +1,7 @@
 """Opening and checking a model runs nothing that reaches outside it."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -13,8 +15,8 @@ EFFECTS = {
     "WriteFile": lambda path, x: tf.io.write_file(path, "written"),
     "SaveV2": lambda path, x: tf.raw_ops.SaveV2(prefix=path, tensor_names=["x"], shape_and_slices=[""], tensors=[x]),
     "PrintV2": lambda path, x: tf.print(x, output_stream=f"file://{path}"),
-    "PyFunc": lambda path, x: v1.py_func(lambda: open(path, "w").close(), [], []),  # noqa: PTH123
-    "PyFuncStateless": lambda path, x: v1.py_func(lambda: open(path, "w").fileno(), [], tf.int64, False),  # noqa: PTH123
+    "PyFunc": lambda path, x: v1.py_func(Path(path).touch, [], []),
+    "PyFuncStateless": lambda path, x: v1.py_func(lambda: Path(path).write_text(""), [], tf.int64, False),
     "CreateSummaryFileWriter": lambda path, x: tf.raw_ops.CreateSummaryFileWriter(
         writer=tf.raw_ops.SummaryWriter(), logdir=path, max_queue=1, flush_millis=1, filename_suffix=""
     ),
@@ -86,3 +88,14 @@ def test_an_effect_that_only_training_needs_is_not_run_for_the_reference():
 
     assert any("frozen form" in note for note in every_call(build(body), feed={"noisy": False})[1].notes)
     assert not calls
+
+
+def test_only_an_initializer_fills_a_table_from_a_file_and_only_from_a_plain_path(tmp_path):
+    (tmp_path / "words").write_text("one\n")
+
+    def body(b):
+        source = tf.lookup.TextFileInitializer(tf.constant(f"file://{tmp_path}/words"), tf.string, -2, tf.int64, -1)
+        table = v1.lookup.StaticHashTable(source, -1)
+        return b.norm(b.dense(b.input(4, ()), 4)) + tf.cast(table.lookup(tf.constant("one")), tf.float32)
+
+    assert "InitializeTableFromTextFileV2 reaches outside" in every_call(build(body))[1].verification.explanation

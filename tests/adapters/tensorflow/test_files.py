@@ -221,3 +221,10 @@ def test_a_folder_with_no_model_or_several_says_so(copy):
 def test_an_object_that_is_no_graph_says_what_to_pass():
     with pytest.raises(bnfold.InputError, match="pass a GraphDef or a Session"):
         bnfold.fold(tf.Module())
+
+
+def test_a_signature_that_feeds_an_inner_tensor_is_refused():
+    model = bnfold.load(TF1 / "saved_model")
+    model.signatures["serving_default"].inputs["images"].name = "Conv2D:0"
+    with pytest.raises(bnfold.InputError, match="'images' is not a Placeholder"):
+        bnfold.fold(model)

@@ -261,3 +261,23 @@ def test_a_custom_op_stays_and_the_regions_around_it_are_verified():
     assert len(report.removed) == 3
     assert "NotRegistered" in report.verification.explanation
     assert_same(build(body), with_op(folded, "Sin"))
+
+
+def test_the_default_of_an_inner_input_keeps_its_value():
+    def body(b):
+        x = dense(b)
+        return b.norm(x), v1.placeholder_with_default(x, (None, 4))
+
+    fold(body, removed=0, kept=1)
+
+
+def test_a_frozen_graph_keeps_what_fills_its_tables():
+    def body(b):
+        table = v1.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([0, 1], [2.0, 3.0]), -1.0)
+        v1.tables_initializer()
+        x = b.norm(dense(b))
+        return table.lookup(tf.cast(x > 0, tf.int32))
+
+    folded, report = bnfold.fold(build(body))
+    assert (len(report.removed), report.verification.inputs > 0) == (1, True)
+    assert "init_all_tables" in {node.name for node in folded.node}

@@ -98,10 +98,16 @@ def test_a_graph_with_a_bad_edge_says_which(inputs, message):
         bnfold.fold(graph_def, outputs="y0")
 
 
+def test_a_negative_size_that_would_abort_tensorflow_is_refused():
+    original = build(lambda b: b.norm(tf.nn.conv2d_transpose(b.input(2), b.weight(1, 1, 2, 2), [-1, 8, 8, 2], 1)))
+    with pytest.raises(bnfold.InputError, match="negative size"):
+        bnfold.fold(original)
+
+
 @pytest.mark.parametrize("index", range(3))
 def test_a_mutated_graph_gives_a_result_or_a_clear_error(index, tmp_path):
     original, outcomes = seed_graphs()[index], set()
-    for seed in range(120):
+    for seed in range(200):
         (tmp_path / "mutant.pb").write_bytes(mutated(original, np.random.default_rng(seed)))
         try:
             folded, _ = bnfold.fold(bnfold.load(tmp_path / "mutant.pb"))

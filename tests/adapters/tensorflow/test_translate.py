@@ -204,7 +204,8 @@ def test_a_clamp_gets_bounds_for_each_channel(activation):
     assert kinds(folded)["Minimum"]
 
 
-def test_a_clamp_does_not_pay_by_default():
+def test_by_default_only_a_clamp_on_one_side_pays():
+    fold(lambda b: b.conv(b.relu(b.norm(image(b), signs="positive")), 3, 1))
     fold(lambda b: b.conv(b.relu(b.norm(image(b))), 3, 1), removed=0, kept=1)
 
 

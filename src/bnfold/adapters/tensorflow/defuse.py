@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -34,6 +35,9 @@ _UNMARKED_EFFECTS = re.compile(
     r"|Abort|ImmutableConst|Copy(Host)?|Decode(Proto|Compressed).*|EncodeProto|BatchFunction|Unbatch|_(?!Fused|Mkl).*"
 )
 _TABLE_FILES = re.compile(r"InitializeTableFromTextFile(V2)?")
+_MAKES_NO_PATH = re.compile(
+    rf"{ARGUMENT}|(Placeholder|Identity).*|.*(Var|Table).*|.*PartitionedCall|NoOp|Assign|Range|Cast|Size"
+)
 _REPEATABLE = {
     "RandomUniform": "StatelessRandomUniform",
     "RandomStandardNormal": "StatelessRandomNormal",
@@ -124,22 +128,14 @@ class Defuser:
         ]
 
 
-def names_only_local_files(initializers: Iterable[Operation], library: Library) -> bool:
+def names_only_local_files(initializers: Collection[Operation], library: Library) -> bool:
     """Whether the files from which tables are filled can only be assets or plain paths, rather than URLs."""
-    operations = list(initializers)
-    for operation in operations:
-        if any(library.called_by(operation)):
-            return False
+    bodies = [library.body(function).needed().values() for function in library.reachable(initializers)]
+    for operation in itertools.chain(initializers, *bodies):
         if operation.kind == "Const":
-            text = (
-                operation["value"].SerializeToString()
-                if operation.array is None
-                else repr(operation.array.tolist()).encode()
-            )
-            if b"://" in text:
+            array = operation.array
+            if b"://" in (operation["value"].SerializeToString() if array is None else repr(array.tolist()).encode()):
                 return False
-        elif not re.fullmatch(
-            r"Placeholder.*|Identity.*|NoOp|.*Var.*|Assign|.*Table.*|Range|Cast|Size", operation.kind
-        ):
+        elif not _MAKES_NO_PATH.fullmatch(operation.kind):
             return False
     return True

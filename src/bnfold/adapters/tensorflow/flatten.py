@@ -208,6 +208,8 @@ class _Flattener:
         for each in inner:
             controls = [outer(Ref(name)).node for name in each.controls]
             controls += call.controls if _has_effect(each) else ()
+            if each.kind == "PlaceholderWithDefault":  # Nobody can feed it in there.
+                each = identity(each, each.inputs[0], each["dtype"])
             yield replace(each, name=names[each.name], inputs=tuple(map(outer, each.inputs)), controls=tuple(controls))
         types = AttrValue(list={"type": [out.type for out in self._library.signature(function).output_arg]})
         effects = (*call.controls, *(outer(Ref(name)).node for name in body.effects))

@@ -12,7 +12,7 @@ from bnfold import limits
 from bnfold.adapters.binding import conform, no_such
 from bnfold.adapters.protocol import Request
 from bnfold.adapters.tensorflow import dropout, mode, outputs
-from bnfold.adapters.tensorflow.constants import GRAPH_BYTES, IDENTITIES, stored_shape
+from bnfold.adapters.tensorflow.constants import GRAPH_BYTES, IDENTITIES, Constants, stored_shape
 from bnfold.adapters.tensorflow.flatten import Flat, Write, flatten
 from bnfold.adapters.tensorflow.functions import Library
 from bnfold.adapters.tensorflow.inputs import INPUTS, declared_input
@@ -24,12 +24,13 @@ from bnfold.adapters.tensorflow.operations import (
     Ref,
     ancestors,
     data_dependencies,
+    invalid,
     numpy_dtype,
     output_count,
     parse_all,
     shape_of,
 )
-from bnfold.adapters.tensorflow.signatures import aliases, tensors_of
+from bnfold.adapters.tensorflow.signatures import aliases, check_inputs, tensors_of
 from bnfold.adapters.tensorflow.variables import VARIABLES
 from bnfold.errors import InputError
 from bnfold.graph import Array
@@ -56,6 +57,7 @@ class Frozen:
 def freeze(model: Model, request: Request) -> Frozen:
     limits.check("the number of nodes", len(model.graph_def.node), limits.NODES)
     given, library = parse_all(model.graph_def.node), Library(model.graph_def)
+    check_inputs(model.signatures, given)
     wanted, notes = _outputs(model, given, library, request.outputs)
     roots = [ref.node for ref in wanted]
     library.check_limits(ancestors(given, [*roots, *model.initializers]))
@@ -71,15 +73,13 @@ def freeze(model: Model, request: Request) -> Frozen:
     # A signature's callers still pass the inputs that only training read.
     spare = [] if request.outputs else [ref.node for ref in tensors_of(model.signatures, "inputs")]
     operations = flat.needed_by([*roots, *model.initializers])
-    operations = {name: _node(given, name) for name in spare if name not in {*operations, *pins.values}} | operations
+    operations = (
+        ancestors(given, [name for name in spare if name not in operations and name not in pins.values]) | operations
+    )
     notes += pins.notes + _check_state(model, flat, operations)
-    _check_sizes(operations)
+    _check_sizes(operations, flat.constants)
     updates = frozenset(write.operation.name for write in flat.writes)
     return Frozen(given, operations, library, wanted, model.initializers, pins.values, updates, (*model.notes, *notes))
-
-
-def _node(given: Operations, name: str) -> Operation:
-    return ancestors(given, [name], lambda _: ())[name]
 
 
 def _outputs(
@@ -216,10 +216,16 @@ def _averages_moments(write: Write, flat: Flat) -> bool:
     return False
 
 
-def _check_sizes(operations: Operations) -> None:
+def _check_sizes(operations: Operations, constants: Constants) -> None:
     total = 0
     for operation in operations.values():
         if operation.kind == "Const":
             dtype = numpy_dtype(operation["dtype"])
             total += int(np.prod(stored_shape(operation))) * (dtype.itemsize if dtype else 1)
+        elif operation.kind in ("Conv2DBackpropInput", "Conv3DBackpropInputV2"):
+            sizes = operations[operation.inputs[0].node]
+            parts = [constants.get(ref) for ref in (sizes.inputs if sizes.kind == "Pack" else operation.inputs[:1])]
+            # TensorFlow's kernel aborts the process on one.
+            if any(part is not None and part.dtype.kind == "i" and (part < 0).any() for part in parts):
+                raise invalid(f"{operation.name!r} is given a negative size")
     limits.check("the size in bytes of the frozen graph's constants", total, GRAPH_BYTES)

@@ -39,7 +39,7 @@ def as_model(model: Any) -> Model:
     if isinstance(model, Model):
         return model
     if isinstance(model, tf.compat.v1.GraphDef):
-        return Model(model)
+        return Model(model, initializers=_table_initializers(model))
     if isinstance(model, tf.compat.v1.Session | tf.compat.v1.InteractiveSession):
         tables = model.graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS)
         return Model(model.graph.as_graph_def(), _current_values(model), initializers=tuple(op.name for op in tables))
@@ -47,6 +47,14 @@ def as_model(model: Any) -> Model:
         f"a {type(model).__name__} is not a TensorFlow model that bnfold reads: pass a GraphDef or a Session, "
         "or save it with tf.saved_model.save and pass bnfold.load(folder)"
     )
+
+
+def _table_initializers(graph_def: Any) -> tuple[str, ...]:
+    """A frozen graph has no list of them: they are the ops that fill tables, and the NoOps that group those."""
+    fills = [node.name for node in graph_def.node if node.op.startswith(("InitializeTable", "LookupTableImport"))]
+    edges = {f"^{name}" for name in fills}
+    groups = [node.name for node in graph_def.node if node.op == "NoOp" and node.input and edges.issuperset(node.input)]
+    return (*fills, *groups)
 
 
 def _current_values(session: Any) -> dict[str, Array]:

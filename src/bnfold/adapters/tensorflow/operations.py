@@ -154,16 +154,20 @@ def serialise(operation: Operation, node: Any, reference: Callable[[Ref], str] =
 
 
 def typed(dtype: Any) -> Any:
-    return AttrValue(type=tf.as_dtype(dtype).as_datatype_enum)
+    return AttrValue(type=_as_dtype(dtype).as_datatype_enum)
+
+
+def _as_dtype(dtype: Any) -> Any:
+    try:
+        return tf.as_dtype(dtype)
+    except TypeError as error:
+        raise invalid(f"{dtype} is not a data type") from error
 
 
 @functools.cache
 def numpy_dtype(enum: int) -> np.dtype[Any] | None:
     """None for strings, resources and whatever else is not a number or a boolean."""
-    try:
-        dtype = tf.as_dtype(enum).base_dtype
-    except TypeError as error:
-        raise invalid(f"{enum} is not a data type") from error
+    dtype = _as_dtype(enum).base_dtype
     return np.dtype(dtype.as_numpy_dtype) if dtype.is_numeric or dtype.is_bool else None
 
 

@@ -19,8 +19,9 @@ from bnfold.adapters.tensorflow.site import FLOATS, Reading, Surroundings, Unkno
 from bnfold.adapters.tensorflow.translate import translate
 from bnfold.graph import Affine, Costs, Graph, Leaky, Node, Opaque, Refusal, Role, Tensor
 
-# Grappler fuses a ReLU into the conv before it, but not a Maximum, whose broadcast is also slower than a batch norm.
-COSTS = Costs(one_sided_clamp_pays=False, two_sided_clamp_pays=False)
+# Measured on one thread, against the batch norm and ReLU: a Maximum alone runs 1.01 to 1.13 times as fast, and a
+# Maximum with a Minimum 0.91 to 1.03.
+COSTS = Costs(one_sided_clamp_pays=True, two_sided_clamp_pays=False)
 
 _OUTPUT = "is an output of the model"
 _IN_CONTROL_FLOW = "lies in a loop, or in a branch that is chosen at run time"
@@ -59,7 +60,7 @@ class _Reader:
             self._ports[ref.node].add(ref.port)
         self._loop_depths: dict[str, int] = {}
         self._awaited: dict[str, tuple[str, ...]] = {}
-        """A node's control edges, with those of its constants, where Python often puts them and an edit would lose them."""
+        """Control edges, with those of its constants: Python often puts them there, and edits replace them."""
         self._normalised: set[str] = set()
         """Noise, and the steps from a computed variance to a layer norm's gamma: their arithmetic is no batch norm."""
         self._norms: list[tuple[list[str], Node | Refusal]] = []
@@ -70,7 +71,7 @@ class _Reader:
             self._track(operation)
             if operation.output in self._around.constants or (name in swallowed and not self._loop_depths[name]):
                 continue
-            if operation.kind in INPUTS:
+            if operation.kind in INPUTS and all(ref in self._around.constants for ref in operation.inputs):
                 self._tensor(operation.output)
                 continue
             try:
@@ -87,7 +88,8 @@ class _Reader:
 
     def _composites(self) -> tuple[dict[str, Reading], set[str]]:
         """Readings that span several operations, by the name of the last; and the names of the others."""
-        found, swallowed = {}, set()
+        found: dict[str, Reading] = {}
+        swallowed: set[str] = set()
         for reading in handbuilt.find(self._around):
             *inner, last = reading.detail.members
             if self._is_float(last.output):

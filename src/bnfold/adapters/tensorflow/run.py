@@ -38,8 +38,7 @@ Run = Callable[[Mapping[str, Array]], list[Array]]
 
 def as_given(model: Model, frozen: Frozen, fetches: Sequence[Ref], *, optimised: bool = False) -> Run:
     """The user's own graph, with its variables restored and its mode flag fed: the reference for all that we do."""
-    roots = [*(ref.node for ref in fetches), *frozen.initializers]
-    operations = _defuser(frozen).graph(frozen.given, roots, frozen.updates)
+    operations = _defused(frozen, frozen.given, fetches)
     values = {**model.variables, **frozen.pinned}
     restored = {name: values[name] for name, each in operations.items() if each.kind in VARIABLES and name in values}
     fixed = {
@@ -57,7 +56,7 @@ def as_given(model: Model, frozen: Frozen, fetches: Sequence[Ref], *, optimised:
 
 
 def as_frozen(model: Model, frozen: Frozen, fetches: Sequence[Ref], *, optimised: bool = False) -> Run:
-    operations = _defuser(frozen).graph(frozen.operations, [*(ref.node for ref in fetches), *frozen.initializers])
+    operations = _defused(frozen, frozen.operations, fetches)
     session = _open(frozen, operations, optimised)
     _initialise(session, model, frozen, operations)
     return _runner(session, operations, fetches, {})
@@ -70,7 +69,7 @@ def session_of(model: Model, frozen: Frozen) -> Any:
         session.graph.add_to_collection(
             tf.compat.v1.GraphKeys.TABLE_INITIALIZERS, session.graph.get_operation_by_name(name)
         )
-    _defuser(frozen).graph(frozen.operations, frozen.initializers)
+    _defused(frozen, frozen.operations, ())
     _initialise(session, model, frozen, frozen.operations)
     return session
 
@@ -131,9 +130,15 @@ def _zeros_beside(spec: Spec, like: Array) -> Array:
     )
 
 
-def _defuser(frozen: Frozen) -> Defuser:
-    initializers = ancestors(frozen.operations, frozen.initializers).values()
-    return Defuser(frozen.library, reads_tables=names_only_local_files(initializers, frozen.library))
+def _defused(frozen: Frozen, operations: Operations, fetches: Sequence[Ref]) -> dict[str, Operation]:
+    """Only the initializers may read files. The frozen ones show what the variables add to the given ones."""
+    library, initializers = frozen.library, frozen.initializers
+    is_local = all(
+        names_only_local_files(ancestors(each, initializers).values(), library)
+        for each in (operations, frozen.operations)
+    )
+    setup = Defuser(library, reads_tables=is_local).graph(operations, initializers, frozen.updates)
+    return Defuser(library).graph(operations, [ref.node for ref in fetches], frozen.updates) | setup
 
 
 def _filler(operation: Operation) -> Array:
@@ -167,6 +172,7 @@ def _restorers(operations: Operations, restored: Mapping[str, Array]) -> dict[st
 def _open(frozen: Frozen, operations: Operations, optimised: bool) -> Any:
     config = tf.compat.v1.ConfigProto()
     if not optimised:
+        config.device_count["GPU"] = 0  # A GPU may multiply float32 with 10 bits of mantissa.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
     try:

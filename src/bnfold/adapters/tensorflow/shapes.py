@@ -98,8 +98,8 @@ def infer(operations: Operations, library: Library, ranks: Mapping[str, int]) ->
     specs |= {ref: specs[operation.output] for ref, operation in stand_ins.items()}
     for operation in operations.values():
         if operation.kind in _SAME_RANK and specs[data := operation.inputs[_SAME_RANK[operation.kind]]].shape is None:
-            shape = specs[operation.output].shape
-            specs[data] = replace(specs[data], shape=shape and (None,) * len(shape))
+            result = specs[operation.output].shape
+            specs[data] = replace(specs[data], shape=result and (None,) * len(result))
     return specs
 
 

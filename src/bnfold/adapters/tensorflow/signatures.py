@@ -8,8 +8,10 @@ from typing import Any, Literal
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
-from bnfold.adapters.tensorflow.operations import Ref
+from bnfold.adapters.tensorflow.inputs import INPUTS
+from bnfold.adapters.tensorflow.operations import Operations, Ref
 from bnfold.adapters.tensorflow.shapes import Spec
+from bnfold.errors import InputError
 
 Side = Literal["inputs", "outputs"]
 
@@ -36,6 +38,13 @@ def aliases(signatures: Mapping[str, Any], side: Side) -> dict[str, list[Ref]]:
 
 def tensors_of(signatures: Mapping[str, Any], side: Side) -> list[Ref]:
     return list(dict.fromkeys(ref for _, refs in _entries(signatures, side) for ref in refs))
+
+
+def check_inputs(signatures: Mapping[str, Any], operations: Operations) -> None:
+    """TensorFlow 1 lets a signature feed any tensor, but a fold may change or remove all except placeholders."""
+    for key, refs in _entries(signatures, "inputs"):
+        if not all(ref.node in operations and operations[ref.node].kind in INPUTS for ref in refs):
+            raise InputError(f"the signature's input {key!r} is not a Placeholder; export the model with one there")
 
 
 def restricted(signatures: Mapping[str, Any], inputs: Container[str], outputs: Sequence[Ref]) -> dict[str, Any]:
