@@ -26,6 +26,11 @@ UNSAFE = {
     "grown list": "fs = [self.conv]\nif not flag: fs.append(self.bn)\nfor f in fs: x = f(x)\nreturn x",
     "list of results": "ys = [self.conv(x)]\nif flag: ys[0] = x\nreturn self.bn(ys[0])",
     "aliased list": "ys = [self.conv(x)]\nzs = ys\nif flag: zs.insert(0, x)\nreturn self.bn(ys[0])",
+    "appended": "ys = []\nys.append(self.conv(x))\nz = self.bn(ys[0])\nreturn ys if flag else z",
+    "appended to a stored list": "ys = []\nself.ys = ys\nys.append(self.conv(x))\nz = self.bn(ys[0])\n"
+    "return self.ys if flag else z",
+    "appended through an alias": "ys = []\nd = (ys,)\nys.append(self.conv(x))\nz = self.bn(ys[0])\n"
+    "return d if flag else z",
     "dict of results": "d = {'y': self.conv(x)}\nif flag: d.update(y=x)\nreturn self.bn(d['y'])",
     "prefix": "for f in [self.conv, self.bn][: 2 - flag]: x = f(x)\nreturn x",
     "early break": "for f in self.children():\n x = f(x)\n if flag or f is self.bn: break\nreturn x",
@@ -77,6 +82,9 @@ SAFE = {
     "weight read": "y = self.bn(self.conv(x))\nreturn F.conv_transpose2d(y, self.conv.weight) if flag else y",
     "statistics read": "y = self.bn(self.conv(x))\nreturn y * self.bn.running_var.sum() * self.bn.eps if flag else y",
     "joined": "ys = [f(x) for f in (self.conv, self.other)]\nreturn self.bn(torch.cat(ys, 1)[:, 2:6])",
+    "appended": "ys = []\nfor f in (self.conv, self.other): ys.append(f(x))\nreturn self.bn(torch.cat(ys, 1)[:, 2:6])",
+    "checkpoint": "run = torch.utils.checkpoint.checkpoint\nreturn self.bn(run(self.conv, x, use_reentrant=False))",
+    "unflattened": "return self.bn(self.conv(x).flatten(2).unflatten(2, (2, -1)).mT)",
     "summed": "return self.bn(sum(f(x) for f in (self.conv, self.other)))",
     "sized view": "y = self.conv(x)\nn, c, h, w = y.shape\nreturn self.bn(y.view(n, c, w, h))",
 }

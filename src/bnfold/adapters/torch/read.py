@@ -96,7 +96,8 @@ class Reader:
         elif isinstance(meaning, Reshaping):
             self._add(origin, self.sizes.reshapes[op] or Opaque(), in_code)
         elif isinstance(meaning, Affine) and meaning.statistics:
-            self._add_norm(origin, meaning, in_code)
+            is_layer = op.call.path and _holds_statistics(self.editor.modules[op.call.path])
+            self._add_norm(origin, meaning, (self.editor.irreplaceable(op.call.path) if is_layer else None) or in_code)
         elif isinstance(meaning, Affine) and self._follows_normalising(op):
             self._add(origin, Opaque(), in_code)
         elif isinstance(meaning, Clamp):
@@ -194,6 +195,7 @@ class Reader:
                     reason = f"{name} may get other statistics or another mode in other calls, in {op.site.place}"
                     found[name] = Refusal(reason, "pass trust_examples=True if the examples show every path")
         read = {node.source.path for node in self.graph.nodes if isinstance(node.op, Affine)}
+        read.update(slot.module for node in self.graph.nodes for slot in node.source.slots.values())
         for path, module in self.editor.modules.items():
             if _holds_statistics(module) and path not in found and path not in read:
                 never = Refusal(f"no example runs {path}", "add an example that does")

@@ -115,6 +115,10 @@ class Sizes:
             start, end = axes[0], axes[-1] + 1
             after[:start], after[start + 1 :] = before[:start], before[end:]
             old, new = slice(start, end), slice(start, start + 1)
+        elif op.name == "unflatten":
+            sizes = [None if size == -1 else size for size in arguments_of(op)["sizes"]]
+            after = [*before[: axes[0]], *sizes, *before[axes[0] + 1 :]]
+            old, new = slice(axes[0], axes[0] + 1), slice(axes[0], axes[0] + len(sizes))
         else:
             kinds, given = self._proof.sizes(op), arguments_of(op).get("shape", ())
             for axis, (kind, size) in enumerate(zip(kinds, per_axis(given, 1), strict=False)):

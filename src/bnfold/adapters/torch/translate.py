@@ -24,7 +24,7 @@ class Reshaping:
     """A reshape, whose sizes are settled once those of all the tensors are known."""
 
     axes: tuple[int, ...] = ()
-    """For a flatten, those merged; for an unsqueeze, those added; for a squeeze, those removed."""
+    """Those that it merges, splits, adds or removes."""
 
 
 @dataclass(frozen=True)
@@ -250,6 +250,17 @@ def _transpose(op: Op, given: Given) -> Meaning | None:
     pair = _axes((given.get("dim0"), given.get("dim1")), _rank(op))
     swap = dict(zip(pair, pair[::-1], strict=True)) if pair else None
     return Transpose(tuple(swap.get(axis, axis) for axis in range(_rank(op)))) if swap else None
+
+
+@rule("t T mT")
+def _transpose_last(op: Op, given: Given) -> Meaning | None:
+    return _transpose(op, {"dim0": -2, "dim1": -1}) if op.name == "mT" or _rank(op) == 2 else None
+
+
+@rule("unflatten", "input dim sizes")
+def _unflatten(op: Op, given: Given) -> Meaning | None:
+    axes = _axes(given.get("dim"), _rank(op))
+    return Reshaping(axes) if axes else None
 
 
 @rule("flatten", "input start_dim end_dim")

@@ -36,6 +36,7 @@ from bnfold.adapters.torch.paths.values import (
     join_all,
     leaves,
     options,
+    origins,
     sources,
 )
 
@@ -79,6 +80,7 @@ class Explorer:
         self.entry = Entry(WHOLE_LAYER)
         self.frames: list[Frame] = []
         self.callee: Any = None
+        self._escaped: set[Hashable] = set()
         self._results: dict[Hashable, Value] = {}
 
     @property
@@ -137,6 +139,7 @@ class Explorer:
         self._lose_objects(value)
 
     def _lose_objects(self, value: Value) -> None:
+        self._escaped |= origins(value)
         for leaf in leaves(value):
             is_inert = isinstance(leaf, Open) or (
                 isinstance(leaf, Known) and isinstance(leaf.item, int | float | str | torch.Tensor | None)
@@ -164,6 +167,17 @@ class Explorer:
         self.write(owner)
         if name is not None:
             self.entry.changed.update((id(option.item), name) for option in options(owner) if isinstance(option, Known))
+
+    def append(self, target: Items, more: Items) -> bool:
+        """Extend a list, if one variable of this frame is the only way to it. Otherwise it counts as altered."""
+        frame = self.frames[-1]
+        names = [name for name, value in frame.variables.items() if value is target]
+        held = [value for each in self.frames for value in (*each.variables.values(), *each.stack)]
+        holders = sum(not target.origins.isdisjoint(origins(value)) for value in held)
+        if len(names) != 1 or holders != 1 or target.keys is not None or not target.origins.isdisjoint(self._escaped):
+            return False
+        frame.store(names[0], objects.concatenate(target, replace(more, origins=frozenset())))
+        return True
 
     def allocate(self, items: Items, origin: Hashable = None) -> Value:
         """A new list or dict. One that is altered later is not followed."""

@@ -149,8 +149,6 @@ class Frame:
     def store(self, name: str, value: Value) -> None:
         if name in self.code.co_freevars:
             raise Unreadable("nonlocal")
-        if isinstance(value, Items) and value.origins and not value.values and not value.rest:
-            value = UNKNOWN  # An empty list is there to be filled; knowing that at once saves a second pass.
         if name in self.cells:
             self.cells[name] = join(self.cells[name], value)
         self.variables[name] = value

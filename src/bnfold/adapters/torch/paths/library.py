@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 from torch.nn.modules import utils
+from torch.utils.checkpoint import checkpoint
 
 from bnfold.adapters.torch.layers import SHAPED_LIKE, TENSOR_QUERIES
 from bnfold.adapters.torch.paths import objects
@@ -22,6 +23,7 @@ from bnfold.adapters.torch.paths.objects import evaluate, items_of
 from bnfold.adapters.torch.paths.values import (
     BATCH,
     FIXED,
+    NO_KEYWORDS,
     NONE,
     NUMBER,
     SHAPE,
@@ -125,6 +127,10 @@ def call_method(explorer: Explorer, method: Method, arguments: Items, keywords: 
         return objects.attribute(explorer, UNKNOWN, "ndim")
     if name in TENSOR_QUERIES:
         return NUMBER
+    if isinstance(receiver, Items) and name in ("append", "extend") and len(arguments.values) == 1:
+        more = arguments if name == "append" else items_of(explorer, arguments.values[0])
+        if explorer.append(receiver, more):
+            return NONE
     if name in SHAPED_LIKE:
         arguments = Items((FIXED if is_fixed(arguments) else NUMBER,))
     is_tensor = isinstance(receiver, Open) or (isinstance(receiver, Known) and isinstance(receiver.item, torch.Tensor))
@@ -191,6 +197,12 @@ def _ask_kind(explorer: Explorer, value: Value, *others: Value) -> Value:
 @_models(locals, eval, exec, sys._getframe, inspect.currentframe)
 def _reflect(explorer: Explorer, *arguments: Value, **keywords: Value) -> Value:
     raise Unreadable("it can reach any variable")
+
+
+@_models(checkpoint)
+def _checkpoint(explorer: Explorer, function: Value, *arguments: Value, **keywords: Value) -> Value | None:
+    is_plain = keywords.keys() <= {"use_reentrant", "preserve_rng_state"}
+    return explorer.call(function, Items(arguments), NO_KEYWORDS) if is_plain else None
 
 
 @_models(getattr)

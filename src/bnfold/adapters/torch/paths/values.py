@@ -190,6 +190,17 @@ def leaves(value: Value, *, split: bool = True) -> Iterator[Value]:
         yield value
 
 
+def origins(value: Value) -> set[Hashable]:
+    """Where the lists and dicts in a value were made."""
+    if isinstance(value, Items):
+        return set(value.origins).union(*map(origins, (*value.values, value.rest or UNKNOWN)))
+    if isinstance(value, Either):
+        return set().union(*map(origins, value.options))
+    if isinstance(value, Method | Cursor):
+        return origins(value.receiver if isinstance(value, Method) else value.items)
+    return set()
+
+
 def sources(value: Value) -> set[Source]:
     found: set[Source] = set()
     for leaf in leaves(value):
