@@ -104,6 +104,15 @@ def test_a_negative_size_that_would_abort_tensorflow_is_refused():
         bnfold.fold(original)
 
 
+def test_a_bad_attribute_inside_a_function_is_refused():
+    graph_def = seed_graphs()[2]
+    for node in (node for function in graph_def.library.function for node in function.node_def):
+        if node.op == "FusedBatchNormV3" and node.attr["is_training"].b:
+            node.attr["data_format"].s = b"SAME"
+    with pytest.raises(bnfold.InputError, match=r"'data_format'.*cannot be"):
+        bnfold.fold(graph_def)
+
+
 @pytest.mark.parametrize("index", range(3))
 def test_a_mutated_graph_gives_a_result_or_a_clear_error(index, tmp_path):
     original, outcomes = seed_graphs()[index], set()

@@ -83,6 +83,12 @@ def _declared_attrs(kind: str) -> dict[str, tuple[str, Any]]:
     }
 
 
+@functools.cache
+def _allowed_words(kind: str) -> dict[str, list[bytes]]:
+    strings = (attr for attr in definition(kind).attr if attr.type == "string")
+    return {attr.name: list(attr.allowed_values.list.s) for attr in strings if attr.allowed_values.list.s}
+
+
 def length(operation: Operation, argument: Any) -> int:
     """How many tensors one of an op's declared arguments stands for."""
     if argument.number_attr:
@@ -125,6 +131,10 @@ def parse(node: Any, reference: Callable[[str], Ref] = Ref.parse) -> Operation:
                 raise invalid(f"{node.name!r} lacks its attribute {attr!r}")
             if attr in operation.attrs and operation.attrs[attr].WhichOneof("value") not in (holder, None):
                 raise invalid(f"the attribute {attr!r} of {node.name!r} is not of type {type_name}")
+        # TensorFlow does not check these inside functions, and then aborts the process on them.
+        for attr, allowed in _allowed_words(node.op).items():
+            if operation[attr] not in allowed:
+                raise invalid(f"the attribute {attr!r} of {node.name!r} cannot be {operation[attr]!r}")
         if len(operation.inputs) != sum(length(operation, argument) for argument in declared.input_arg):
             raise invalid(f"{node.name!r} has the wrong number of inputs for a {node.op}")
     return operation
