@@ -1,6 +1,7 @@
 """Loading and saving: old files, awkward names, damage, and files that carry code."""
 
 import json
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -81,6 +82,47 @@ def test_archive_that_unpacks_too_large_is_refused_unread(tmp_path):
         archive.writestr("assets/big", b"0")
         archive.getinfo("assets/big").file_size = limits.UNPACKED_ARCHIVE_BYTES
     with pytest.raises(bnfold.InputError, match=r"unpacked size.*limit"):
+        bnfold.load(path)
+
+
+def test_config_that_is_too_large_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "KERAS_CONFIG_BYTES", 1000)
+    with pytest.raises(bnfold.InputError, match=r"config\.json.*limit of 1,000"):
+        bnfold.load(saved(small(keras), tmp_path / "m.keras"))
+
+
+def test_full_disk_is_a_clear_error_and_leaves_nothing(tmp_path):
+    script = """
+import resource, bnfold, keras, tf_keras
+resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+for api in (keras, tf_keras):
+    model = api.Sequential([api.Input((64,)), *(api.layers.Dense(64) for _ in range(16))])
+    for name in ("m.h5", "m.keras"):
+        try:
+            bnfold.save(model, name)
+        except bnfold.InputError as error:
+            print(error)
+"""
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert run.stdout.splitlines() == ["m.h5: File too large", "m.keras: File too large"] * 2
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("way", ["link", "storage"])
+def test_weights_that_lie_in_another_file_are_refused(suffix, way, tmp_path):
+    path = weights = saved(small(tf_keras), tmp_path / f"m{suffix}")
+    if suffix == ".keras":
+        shutil.unpack_archive(path, tmp_path / "parts", "zip")
+        weights = tmp_path / "parts/model.weights.h5"
+    with h5py.File(weights, "r+") as file:
+        if way == "link":
+            file["extra"] = h5py.ExternalLink(str(tmp_path / "other"), "/")
+        else:
+            file.create_dataset("extra", (2,), "f4", external=[(str(tmp_path / "other"), 0, 8)])
+    if suffix == ".keras":
+        shutil.move(shutil.make_archive(str(tmp_path / "m"), "zip", weights.parent), path)
+    with pytest.raises(bnfold.InputError, match="takes extra from another file"):
         bnfold.load(path)
 
 

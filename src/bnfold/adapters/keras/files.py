@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import tempfile
 import zipfile
@@ -18,7 +19,7 @@ from bnfold.adapters.keras.library import cause, is_stock, library_of, room_for
 from bnfold.adapters.keras.screening import entries, screen
 from bnfold.errors import Error, InputError
 
-_CONFIG_BYTES = 256 << 20
+_WEIGHTS = "model.weights.h5"
 
 
 def is_h5(path: Path) -> bool:
@@ -56,16 +57,32 @@ def _archive_header(path: Path) -> tuple[str, Any]:
             "the unpacked size in bytes", sum(m.file_size for m in archive.infolist()), limits.UNPACKED_ARCHIVE_BYTES
         )
         for member in ("metadata.json", "config.json"):
-            limits.check(f"the size in bytes of {member}", archive.getinfo(member).file_size, _CONFIG_BYTES)
+            limits.check(f"the size in bytes of {member}", archive.getinfo(member).file_size, limits.KERAS_CONFIG_BYTES)
+        if _WEIGHTS in archive.namelist():
+            with h5py.File(io.BytesIO(archive.read(_WEIGHTS)), "r") as weights:
+                _check_self_contained(weights)
         return str(json.loads(archive.read("metadata.json"))["keras_version"]), json.loads(archive.read("config.json"))
 
 
 def _h5_header(path: Path) -> tuple[str, Any]:
     with h5py.File(path, "r") as file:
+        _check_self_contained(file)
         config, version = file.attrs.get("model_config"), file.attrs.get("keras_version", "2")
     if config is None:
         raise InputError("it holds only weights, not a model; load them into the model, then use model.save")
     return version.decode() if isinstance(version, bytes) else str(version), json.loads(config)
+
+
+def _check_self_contained(file: h5py.File) -> None:
+    """HDF5 can take data from any other file, which would then end up in the folded model's weights."""
+
+    def outside(name: bytes, link: Any) -> bytes | None:
+        item = file[name] if link.type == h5py.h5l.TYPE_HARD else None
+        is_elsewhere = isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)
+        return name if is_elsewhere or link.type == h5py.h5l.TYPE_EXTERNAL else None
+
+    if name := file.id.links.visit(outside, info=True):
+        raise InputError(f"it takes {name.decode()} from another file, which Keras never writes; save the model again")
 
 
 @contextmanager
@@ -88,7 +105,14 @@ def save(model: Any, path: Path) -> None:
     written = path.with_suffix(".h5" if is_h5(path) else ".keras")
     try:
         with room_for(4 * len(calls)):
-            model.save(str(written))
+            if is_h5(path):
+                # HDF5 crashes the process if one of its own writes fails, as on a full disk.
+                image = io.BytesIO()
+                with h5py.File(image, "w") as file:
+                    library.save_h5(model, file)
+                written.write_bytes(image.getbuffer())
+            else:
+                model.save(str(written))
             if any(call.parts for call in calls):
                 # A class that builds its own parts would bring back batch norms for which there are no weights.
                 classes = {type(layer) for layer in model._flatten_layers() if not is_stock(type(layer))}

@@ -90,6 +90,10 @@ class Keras3:
             layer._post_build()
             layer._lock_state()
 
+    def save_h5(self, model: Any, file: Any) -> None:
+        """Into an open HDF5 file."""
+        importlib.import_module("keras.src.legacy.saving.legacy_h5_format").save_model_to_hdf5(model, file)
+
     def keeping_state(self, layers: Sequence[Any]) -> AbstractContextManager[object]:
         """Calls made inside leave the layers' statistics, recurrent states and random seeds as they were."""
         return keras.StatelessScope()
@@ -162,6 +166,9 @@ class Keras2(Keras3):
 
     def seal(self, layer: Any) -> None:
         pass
+
+    def save_h5(self, model: Any, file: Any) -> None:
+        model.save(file, save_format="h5")
 
     @contextmanager
     def keeping_state(self, layers: Sequence[Any]) -> Iterator[None]:
