@@ -329,3 +329,46 @@ def test_untouched_layers_of_every_sort_are_copied_whole(api, tmp_path):
     folded, _ = fold(model, tokens)
     assert not {id(weight) for weight in model.trainable_weights} & {id(weight) for weight in folded.weights}
     assert_same(model, reloaded(api, folded, tmp_path / "m.keras"), tokens)
+
+
+PADDED = np.array([[3, 4, 5, 0, 0, 0], [1, 0, 2, 7, 0, 0]], "int32")
+
+
+@pytest.mark.parametrize("holder", ["model", "layer"])
+@pytest.mark.parametrize("between", ["relu", "arithmetic"])
+def test_mask_made_inside_another_layer_ends_where_it_did(api, holder, between):
+    L = api.layers
+    # With so many words, generated tokens hold no padding, so verification would not see a lost mask.
+    embedding = L.Embedding(50_000, 4, mask_zero=True, embeddings_initializer=api.initializers.RandomNormal(0, 1))
+
+    class Words(L.Layer):
+        def __init__(self):
+            super().__init__()
+            self.embedding = embedding
+
+        def call(self, tokens):
+            return self.embedding(tokens)
+
+    x = api.Input((6,), dtype="int32")
+    words = Words() if holder == "layer" else api.Sequential([api.Input((6,), dtype="int32"), embedding])
+    h = L.BatchNormalization()(L.ELU()(words(x)))
+    model = trained(api.Model(x, L.LSTM(3)(L.ReLU()(h) if between == "relu" else h * 2.0 + 1.0)))
+    assert_same(model, bnfold.fold(model)[0], PADDED)
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_masked_sequential_folds_and_loads_again(api, suffix, tmp_path):
+    L = api.layers
+    layers = [L.Embedding(9, 4, mask_zero=True), L.Dense(4), L.BatchNormalization(), L.LSTM(3)]
+    model = trained(api.Sequential([api.Input((6,), dtype="int32"), *layers]))
+    assert_same(model, reloaded(api, fold(model, PADDED)[0], tmp_path / f"m{suffix}"), PADDED)
+
+
+@pytest.mark.parametrize(("kind", "setting", "signs"), [("LeakyReLU", 0.1, "positive"), ("ReLU", 1.5, "both")])
+def test_layer_given_as_an_activation_lets_a_fold_through(api, kind, setting, signs, tmp_path):
+    L = api.layers
+    activation = getattr(L, kind)(setting)
+    layers = [L.BatchNormalization(center=False), L.Conv1D(4, 3, padding="same")]
+    model = chain(api, (8, 3), L.Conv1D(4, 3, activation=activation), *layers, signs=signs)
+    layers[0].moving_mean.assign(np.zeros(4, "float32"))
+    assert_same(model, reloaded(api, fold(model)[0], tmp_path / "m.keras"))

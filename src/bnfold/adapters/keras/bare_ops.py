@@ -11,8 +11,7 @@ import numpy as np
 from bnfold.adapters.keras.calls import Call, Slot
 from bnfold.adapters.keras.library import Keras3, Library, is_stock
 from bnfold.adapters.keras.norms import affine, fits
-from bnfold.adapters.keras.stages import constant, named
-from bnfold.adapters.keras.weightless import rectifier
+from bnfold.adapters.keras.stages import constant, named, rectifier
 from bnfold.graph import (
     Affine,
     Clamp,

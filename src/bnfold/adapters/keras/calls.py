@@ -99,6 +99,18 @@ def is_norm(layer: Any) -> bool:
     return any(is_stock(base) and base.__name__.startswith("BatchNormalization") for base in type(layer).__mro__)
 
 
+def _makes_mask(layer: Any) -> bool:
+    return any(
+        getattr(inner, "mask_zero", False) or kind_of(inner) == "Masking" or not is_stock(type(inner).compute_mask)
+        for inner in layer._flatten_layers()
+    )
+
+
+def _passes_mask(layer: Any) -> bool:
+    """A bare op drops it. The user's own code may hand back the very tensor that has it."""
+    return bool(getattr(layer, "supports_masking", False)) or not is_stock(type(layer))
+
+
 @dataclass(frozen=True)
 class _Scope:
     """What the calls of a nested model inherit."""
@@ -118,6 +130,7 @@ class Tracer:
         self.library = library
         self._count = 0
         self._opened: set[int] = set()
+        self._hidden_masks: set[Slot] = set()
 
     def model(self, model: Any) -> Body:
         if is_plain_graph(self.library, model):
@@ -142,13 +155,34 @@ class Tracer:
             return slots[id(value)]
 
         calls = []
+        is_sequential = isinstance(model, self.library.api.Sequential)
         for depth in sorted(graph._nodes_by_depth, reverse=True):
             for node in graph._nodes_by_depth[depth]:
                 if not node.is_input:
                     layer, *arguments = self.library.unpack(node)
                     args, kwargs = tree.map_structure(slot, arguments)
+                    if is_sequential:
+                        # It passes masks on by itself. The ops that compute them are none of its layers.
+                        kwargs.pop("mask", None)
                     calls.append(self._call(layer, args, kwargs, [slot(x) for x in tree.flatten(node.outputs)], scope))
+                    self._follow_hidden_mask(calls[-1])
         return Body(model, tuple(map(slot, graph.inputs)), tuple(calls), tuple(map(slot, graph.outputs))).pruned()
+
+    def _follow_hidden_mask(self, call: Call) -> None:
+        """A mask made inside a nested model or custom layer leaves it at run time, but not on symbolic tensors."""
+        holds_layers = bool(sublayers(call.layer))
+        receives = not self._hidden_masks.isdisjoint(call.inputs)
+        if call.body and kind_of(call.layer) != "TimeDistributed":
+            masked = [outer for outer, inner in zip(call.outputs, call.body.outputs, strict=True) if inner.masked]
+        elif holds_layers and (_makes_mask(call.layer) or any(slot.masked for slot in call.inputs)):
+            masked = list(call.outputs)
+        else:
+            masked = list(call.outputs) if receives and _passes_mask(call.layer) else []
+        for slot in masked:
+            # A mask marks the steps of a sequence.
+            if not slot.masked and slot.rank > 2:
+                slot.masked = True
+                self._hidden_masks.add(slot)
 
     def _call(
         self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Sequence[Slot], scope: _Scope
@@ -187,8 +221,7 @@ class Tracer:
         if id(call.layer) in self._opened:
             return call
         self._opened.add(id(call.layer))
-        layers = list(call.layer._flatten_layers())
-        masks = any(getattr(layer, "mask_zero", False) or kind_of(layer) == "Masking" for layer in layers)
+        masks = _makes_mask(call.layer)
         holder = f"{call.name} ({type(call.layer).__name__})"
         loose = Refusal(
             f"it is called by the code of {holder}, which bnfold cannot rewrite",

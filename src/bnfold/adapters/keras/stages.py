@@ -10,6 +10,7 @@ import numpy as np
 
 from bnfold.adapters.keras.calls import Call, Sizes
 from bnfold.adapters.keras.copying import Change
+from bnfold.adapters.keras.custom import kind_of
 from bnfold.adapters.keras.library import Library, is_stock, package_of
 from bnfold.graph import Array, Clamp, Dim, Identity, Leaky, NewWeights, Op, Opaque, Refusal, Shape
 
@@ -29,9 +30,22 @@ class Stage:
     store: Callable[[NewWeights, Change], None] | None = None
 
 
+def rectifier(slope: float, ceiling: float | None, threshold: float) -> Op:
+    if threshold != 0 or (slope != 0 and ceiling is not None):
+        return Opaque()
+    return Leaky(np.array(slope, np.float64)) if slope else Clamp.between(0, np.inf if ceiling is None else ceiling)
+
+
 def activation_op(function: Any) -> Op:
+    """Of a function, or of a layer, which Keras also takes as another layer's activation."""
     if function is None:
         return Identity()
+    match kind_of(function) if hasattr(function, "compute_dtype") else "":
+        case "ReLU":
+            return rectifier(function.negative_slope, function.max_value, function.threshold)
+        case "LeakyReLU":
+            slope = function.negative_slope if hasattr(function, "negative_slope") else function.alpha
+            return Leaky(np.array(slope, np.float64))
     known = is_stock(function) or package_of(function) == "tensorflow"
     match getattr(function, "__name__", "") if known else "":
         case "linear":

@@ -11,7 +11,7 @@ from bnfold.adapters.keras.library import Library
 from bnfold.adapters.keras.norms import normalization, rescaling
 from bnfold.adapters.keras.stages import Stage, activation_op, constant, in_numpy, named
 from bnfold.adapters.keras.weighted import spatial_axes
-from bnfold.graph import Clamp, Concat, Identity, Leaky, Mix, Op, Opaque, Pad, Reshape, Select, Sum, Transpose
+from bnfold.graph import Concat, Identity, Leaky, Mix, Op, Opaque, Pad, Reshape, Select, Sum, Transpose
 
 
 def family(kind: str) -> str:
@@ -35,22 +35,13 @@ def weightless(library: Library, call: Call, kind: str) -> list[Stage]:
     return [Stage(op)]
 
 
-def rectifier(slope: float, ceiling: float | None, threshold: float) -> Op:
-    if threshold != 0 or (slope != 0 and ceiling is not None):
-        return Opaque()
-    return Leaky(np.array(slope, np.float64)) if slope else Clamp.between(0, np.inf if ceiling is None else ceiling)
-
-
 def _elementwise(library: Library, call: Call, kind: str) -> Op:
     layer = call.layer
     match kind if len(call.inputs) == 1 else "":
         case "Activation":
             return activation_op(layer.activation)
-        case "ReLU":
-            return rectifier(layer.negative_slope, layer.max_value, layer.threshold)
-        case "LeakyReLU":
-            slope = layer.negative_slope if hasattr(layer, "negative_slope") else layer.alpha
-            return Leaky(np.array(slope, np.float64))
+        case "ReLU" | "LeakyReLU":
+            return activation_op(layer)
         case "PReLU":
             return Leaky(constant(library, layer.alpha))
         case "Identity" | "ActivityRegularization":
