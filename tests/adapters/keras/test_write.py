@@ -218,3 +218,30 @@ def test_layers_named_in_outputs_keep_their_values(api):
         assert_same(*(api.Model(each.input, each.get_layer(name).output) for each in (model, folded)))
     with pytest.raises(bnfold.InputError, match="did you mean 'first'"):
         bnfold.fold(model, outputs="frist")
+
+
+@pytest.mark.parametrize("form", ["functional", "sequential"])
+def test_clamp_saved_as_h5_by_keras_itself_never_loads_as_another_model(api, form, tmp_path):
+    layers = clamp_layers(api.layers)
+    model = (
+        chain(api, (8, 3), *layers) if form == "functional" else trained(api.Sequential([api.Input((8, 3)), *layers]))
+    )
+    path = str(tmp_path / "m.h5")
+    fold(model)[0].save(path)
+    if api is keras:
+        with pytest.raises(TypeError):
+            api.models.load_model(path)
+    else:
+        assert_same(model, api.models.load_model(path))
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_nested_model_whose_calls_fold_differently_loads_again(api, suffix, tmp_path):
+    L = api.layers
+    tower = chain(api, (4,), L.Dense(4), L.ELU(), L.Dense(4), L.ELU(), L.Dense(4))
+    x = api.Input((4,))
+    norm = L.BatchNormalization()
+    model = trained(api.Model(x, [tower(x), norm(tower(L.ELU()(x))), tower(L.Softmax()(x))]))
+    folded, _ = fold(model)
+    assert sum(isinstance(layer, api.Model) for layer in folded.layers) == 2
+    assert_same(model, reloaded(api, folded, tmp_path / f"m{suffix}"))

@@ -22,7 +22,7 @@ from bnfold.adapters.keras.custom import stock_class
 from bnfold.adapters.keras.library import dtype_of, library_of
 from bnfold.adapters.keras.norms import statistics_of
 from bnfold.adapters.keras.subject import open_model
-from bnfold.adapters.keras.write import _replay
+from bnfold.adapters.keras.write import replay
 from bnfold.adapters.protocol import Request, Sample
 from bnfold.errors import InputError
 from bnfold.graph import Array
@@ -161,7 +161,7 @@ class KerasCalibrator(Alone):
             variable.assign(values.astype(statistics.dtype).reshape(tuple(variable.shape)))
 
     def result(self) -> Any:
-        copier = Copier(self._library, _replay)
+        copier = Copier(self._library, replay)
         model = self._model if self._job.inplace else copier.layer(self._model)
         for name, layer in self._layers.items():
             self._assign(layer if self._job.inplace else copier.copies[id(layer)], self._current[name])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -59,7 +60,8 @@ def write(library: Library, body: Body, edits: Edits, named: Collection[str] = (
     return new
 
 
-def _replay(model: Any, copier: Copier) -> Any:
+def replay(model: Any, copier: Copier) -> Any:
+    """A copy of a model that has a graph, from copies of its layers."""
     body = Tracer(copier.library).graph(model)
     calls = tuple(replace(call, layer=copier.layer(call.layer)) for call in body.calls)
     with room_for(len(calls)):
@@ -69,15 +71,14 @@ def _replay(model: Any, copier: Copier) -> Any:
 class _Writer:
     def __init__(self, library: Library, edits: dict[Call, _Edit], taken: set[str], named: Collection[str]) -> None:
         self.library, self.edits, self.taken, self.named = library, edits, taken, named
-        self.counts: Counter[str] = Counter()
-        self.copier = Copier(library, _replay)
+        self.numbered: dict[str, Iterator[str]] = {}
+        self.copier = Copier(library, replay)
         self.versions: dict[int, dict[Hashable, Any]] = defaultdict(dict)
+        self.writers: dict[int, dict[Hashable, _Writer]] = defaultdict(dict)
 
     def fresh(self, stem: str) -> str:
-        name = stem
-        while name in self.taken:
-            self.counts[stem] += 1
-            name = f"{stem}_{self.counts[stem]}"
+        names = self.numbered.setdefault(stem, (f"{stem}_{at}" if at else stem for at in itertools.count()))
+        name = next(name for name in names if name not in self.taken)
         self.taken.add(name)
         return name
 
@@ -105,6 +106,14 @@ class _Writer:
             calls.append(call)
         new = replace(new, calls=tuple(calls))
         key = tuple((id(call.layer), id(call.bounds)) for call in calls)
+        writers = self.writers[id(old.owner)]
+        if key not in writers:
+            # Keras cannot load a layer that two nested models share, so a second version gets layers of its own.
+            writers[key] = _Writer(self.library, self.edits, self.taken, self.named) if writers else self
+        if writers[key] is not self:
+            apart = writers[key].body(old, keeps_names=keeps_names)
+            self.version(old.owner, key, lambda _: apart.owner)
+            return apart
         return replace(new, owner=self.version(old.owner, key, lambda name: _assemble(self.library, new, name)))
 
     def placeholder(self, old: Call, new: Call) -> Call:
@@ -144,7 +153,7 @@ class _Writer:
                 assert stage.store
                 stage.store(new, change)
             prefix = "" if name == old.name else f"{name}/"
-            return Copier(self.library, _replay, change, prefix).layer(old, as_stock=True)
+            return Copier(self.library, replay, change, prefix).layer(old, as_stock=True)
 
         weights = tuple(
             (stage.role, new.kernel, new.bias is not None and new.bias.tobytes()) for stage, new in edit.weights
@@ -171,7 +180,7 @@ class _Writer:
         parts = tuple(self.body(part, keeps_names=True) for part in call.parts)
         if call.parts[0].owner is call.layer:
             return replace(call, layer=parts[0].owner, parts=parts)
-        copier = Copier(self.library, _replay)
+        copier = Copier(self.library, replay)
         copier.copies.update({id(old.owner): new.owner for old, new in zip(call.parts, parts, strict=True)})
         return replace(call, layer=self.version(call.layer, None, lambda _: copier.layer(call.layer)), parts=parts)
 
