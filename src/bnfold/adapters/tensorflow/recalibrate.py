@@ -23,7 +23,7 @@ from bnfold.statistics.calibrator import Job
 def open_calibrator(model: Any, request: Request, job: Job) -> StagedCalibrator:
     refuse_live_options(job, "a TensorFlow graph")
     subject = open_model(model, request)
-    graph, frozen = subject.read([]), subject._frozen
+    graph, frozen = subject.read([]), subject.frozen
     is_unconditional = run.is_unconditional(frozen)
     cuts, inner = [], []
     for node in graph.nodes:
@@ -35,8 +35,8 @@ def open_calibrator(model: Any, request: Request, job: Job) -> StagedCalibrator:
         axis = len(node.output.shape or ()) - node.op.scale.ndim
         dtype = np.dtype(np.float32 if "U" in node.source.operation.attrs else node.output.dtype)
         cuts.append(Cut(node, node.op.statistics, str(node.inputs[0].source), str(node.output.source), axis, dtype))
-    inputs = [node.name for node in subject._nodes.values()]
-    compile_stage = partial(_session, subject._model, frozen)
+    inputs = [node.name for node in subject.input_nodes.values()]
+    compile_stage = partial(_session, subject.opened, frozen)
     calibrator = StagedCalibrator(subject, graph, inputs, _operations(frozen, is_unconditional), cuts, compile_stage)
     calibrator.skipped |= dict.fromkeys(
         inner, "it lies in a branch that is chosen at run time; feed= can pin the choice"
