@@ -74,3 +74,10 @@ def test_a_norm_that_absorbed_a_dead_channel_does_not_swamp_other_readers():
     x = b.conv(b.input(3), 2)
     y = b.relu(b.norm(b.norm(x, gamma=[1e-40, 1]), signs="positive"))
     exact_plan(b, (b.conv(y, 2, pad=True), b.conv(x, 2)))
+
+
+def test_a_shift_is_not_sent_back_to_the_end_of_float16s_range():
+    b = NumpyBuilder(dtype=np.float16)
+    y = b.affine(b.affine(b.conv(b.input(3), 2), [[[1e-5]], [[1]]]), shift=[[[0.5]], [[0.1]]])
+    planned = exact_plan(b, b.conv(b.sum_pool(b.relu(y)), 2, pad=True))
+    assert all(np.abs(new.bias).max() < 256 for new in planned.edits.weights.values() if new.bias is not None)

@@ -9,7 +9,7 @@ from enum import Enum, auto
 import numpy as np
 
 from bnfold.graph import Array
-from bnfold.plan.change import ONE, ZERO, Change, compact
+from bnfold.plan.change import ONE, ZERO, Blocked, Change, compact
 from bnfold.plan.maps import Map
 from bnfold.plan.precision import Precision
 
@@ -64,6 +64,11 @@ def splits(affine: Map, way: Way, limits: Precision) -> Iterator[Split]:
         major = affine.spread * _MINOR >= affine.spread.max()
     floor = float(np.abs(scale[major]).min())
     far = np.abs(constant) > limits.widest_offset * np.abs(scale) * affine.input_size
+    if way.shift_back and way.scale in (Back.NONE, Back.SIGN):
+        # The next layer would have to scale this offset back down, from where sums of it overflow.
+        offset = np.abs(shift / scale)[~np.broadcast_to(dead, scale.shape)]
+        if (offset > limits.largest**0.5).any():
+            raise Blocked(f"over a scale near zero, the shift would be too large for {limits.name}", numeric=True)
     if way.scale is Back.ALL or not way.shift_back or not dead.any():
         yield Split(*_share(scale, shift, way), way.shift_back and bool(far.any()), floor)
     if dead.any():
