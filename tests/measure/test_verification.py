@@ -9,7 +9,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 import bnfold
 from bnfold import folding
+from bnfold.adapters.onnx.session import Session
+from bnfold.adapters.protocol import LONG_BATCH, Input
 from bnfold.graph import NewWeights
+from bnfold.measure.samples import generate
 from tests.adapters.onnx.building import Net, count
 
 HEADS = {
@@ -126,3 +129,64 @@ def test_an_output_of_another_shape_fails():
         return net.model(net.conv(net.input(1, 4, 6, 6), after=channels))
 
     assert "shape" in bnfold.verify(model(4), model(1)).explanation
+
+
+def dense(net, x):
+    return net.op("Gemm", x, net.random(8, 8), net.random(8))
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, float(np.finfo(np.float32).min)])
+def test_a_fault_is_not_hidden_by_a_mask(fill):
+    net = Net()
+    model = net.model(net.op("Where", net.input("n", 8, dtype=bool), net.norm(dense(net, net.input("n", 8)), 8), fill))
+    assert bnfold.verify(model, bnfold.fold(model)[0]).ok
+    assert not bnfold.verify(model, with_weight(model, 1, lambda bias: bias + 0.001)).ok
+
+
+def test_a_fault_too_small_to_change_the_classes_tried_is_found():
+    net = Net()
+    classes = net.op("ArgMax", net.norm(dense(net, net.input("n", 8)), 8), axis=1)
+    model = net.model(helper.make_tensor_value_info(classes, TensorProto.INT64, None))
+    assert bnfold.verify(model, bnfold.fold(model)[0]).ok
+    assert not bnfold.verify(model, with_weight(model, 1, lambda bias: bias + 0.001)).ok
+
+
+def test_an_output_of_zeros_may_not_become_ones():
+    net = Net()
+    x = net.input("n", 8)
+    model = net.model(net.op("Add", net.op("Sub", x, x), 0.0), net.op("Tanh", x))
+    assert not bnfold.verify(model, with_weight(model, 0, lambda zero: np.ones_like(zero))).ok
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64])
+def test_the_rounding_of_a_deep_model_with_integer_inputs_is_measured(dtype):
+    net = Net()
+    x = net.op("Div", net.op("Cast", net.input(16, 8, dtype=dtype), to=TensorProto.FLOAT), 100.0)
+    for _ in range(6):
+        x = net.op("Sin", net.op("Mul", net.norm(dense(net, x), 8), 1.5))
+    model = net.model(x)
+    folded, report = bnfold.fold(model)
+    assert count(folded) == 0
+    assert report.verification.rounding > 10 * np.finfo(np.float32).eps
+    assert bnfold.verify(model, folded).ok
+    assert not bnfold.verify(model, with_weight(model, 2, lambda bias: bias + 0.1)).ok
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_long_declared_batch_is_cut_short_unless_the_model_needs_it_whole(fixed, monkeypatch):
+    net, rows, call = Net(), set(), Session.__call__
+    y = net.norm(dense(net, net.input(5000, 8, name="x")), 8)
+    model = net.model(net.op("Reshape", y, [5000, 2, 4]) if fixed else y)
+    monkeypatch.setattr(Session, "__call__", lambda self, arrays: rows.add(len(arrays["x"])) or call(self, arrays))
+    folded, _ = bnfold.fold(model)
+    assert (count(folded), max(rows)) == (0, 5000 if fixed else LONG_BATCH)
+    assert folded.graph.input == model.graph.input
+    plant(monkeypatch, 1.01)
+    with pytest.raises(bnfold.VerificationError):
+        bnfold.fold(model)
+
+
+@pytest.mark.parametrize("width", range(1, 9))
+def test_a_flag_is_tried_both_ways(width):
+    inputs = [Input("x", (1, width), np.dtype(np.float32)), Input("flag", (), np.dtype(bool))]
+    assert {bool(sample.arrays["flag"]) for sample in next(generate(inputs, [1]))} == {False, True}

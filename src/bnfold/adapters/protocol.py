@@ -11,6 +11,9 @@ import numpy as np
 
 from bnfold.graph import Array, Edits, Graph, Shape, Tensor
 
+LONG_BATCH = 4096
+"""Where a model declares a longer batch, the core first tries its runner on this many rows."""
+
 
 @dataclass(frozen=True)
 class Request:

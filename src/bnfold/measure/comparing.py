@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from bnfold.measure.samples import is_float, jittered, resolution
 
 _KEPT_ELEMENTS = 1 << 14  # Of each inner tensor, spread evenly over its channels and positions.
 _EXTRA_DRAWS = 4
+_MASKED = -5e3  # Masks use -1e4 and below for minus infinity.
 _ERRATIC = 0.5  # A tolerance above this would pass almost anything.
 
 
@@ -39,7 +41,7 @@ class Value:
         stride = max(1, array.size // max(_KEPT_ELEMENTS, 8 * max(array.shape[1:], default=1)))
         while math.gcd(stride, array.size) > 1:
             stride -= 1
-        return cls(array.shape, array.flat[::stride])
+        return cls(array.shape, array.reshape(-1)[::stride].copy())
 
 
 Values = Mapping[Label, Value]
@@ -68,8 +70,16 @@ def margin(last_bit: float) -> float:
     return max(8.0, last_bit**-0.25) if last_bit else 8.0
 
 
-def compare(baseline: Baseline, results: Sequence[Values], original: Callable[[], Run]) -> dict[Label, Comparison]:
-    """Each tensor's worst comparison over the samples. `original` is built again only if some gap looks too large."""
+def compare(
+    baseline: Baseline,
+    results: Sequence[Values],
+    original: Callable[[], Run],
+    nudged: Callable[[], Run] | None = None,
+) -> dict[Label, Comparison]:
+    """Each tensor's worst comparison over the samples.
+
+    `original`, and `nudged`, which has weights moved by one last bit, are built only if some gap looks too large.
+    """
     gaps = [
         {
             label: _Gap(value, result.get(label), shaken.get(label), baseline.coarsest)
@@ -78,6 +88,10 @@ def compare(baseline: Baseline, results: Sequence[Values], original: Callable[[]
         }
         for values, shaken, result in zip(baseline.values, baseline.shaken, results, strict=True)
     ]
+    if nudged and not all(gap.ok for row in gaps for gap in row.values()):
+        for row, shaken in zip(gaps, map(nudged(), baseline.samples), strict=True):
+            for label, gap in row.items():
+                gap.observe(_response(gap.expected, shaken.get(label)))
     _measure_doubts(baseline, gaps, original)
     by_label: dict[Label, list[_Gap]] = {}
     for row in gaps:
@@ -102,6 +116,10 @@ class _Gap:
     def ok(self) -> bool:
         return self.error <= self.tolerance
 
+    def observe(self, rounding: float) -> None:
+        self.rounding = max(self.rounding, rounding)
+        self.widen(rounding, margin(self.last_bit))
+
     def widen(self, response: float, factor: float) -> None:
         self.tolerance = max(self.tolerance, response * factor)
 
@@ -124,8 +142,10 @@ def _measure_doubts(baseline: Baseline, gaps: list[dict[Label, _Gap]], original:
             shaken = run(jittered(sample, rng, last_bit * bits))
             for label, gap in row.items():
                 response = _response(gap.expected, shaken.get(label))
-                gap.widen(response, 2 if draw % 2 else margin(gap.last_bit))
-                gap.rounding = gap.rounding if draw % 2 else max(gap.rounding, response)
+                if draw % 2:
+                    gap.widen(response, 2)
+                else:
+                    gap.observe(response)
         if not all(gap.ok for gap in row.values()):
             return
 
@@ -152,7 +172,7 @@ def distance(expected: Value, actual: Value | None) -> float:
         return 0.0
     if not (is_float(first.dtype) or first.dtype.kind == "c"):
         return float(np.mean(first != second))
-    wide = np.result_type(np.float32, *(part.dtype for part in (first, second) if part.dtype.itemsize > 2))
+    wide = _wide(first, second)
     first, second = first.astype(wide, copy=False), second.astype(wide, copy=False)
     size = np.abs(first).max()
     if not np.isfinite(size):
@@ -162,10 +182,27 @@ def distance(expected: Value, actual: Value | None) -> float:
             return math.nan
         first, second = first[finite], second[finite]
         size = np.abs(first).max(initial=0)
+    if size > -_MASKED and first.dtype.kind == "f" and (masked := first < _MASKED).any():
+        # A mask's large constant would hide any fault in the values that it leaves.
+        left = np.abs(first[~masked]).max(initial=0)
+        if 0 < 100 * float(left) < -float(first[masked].max()):
+            parts = [_share(first[masked], second[masked], size), _share(first[~masked], second[~masked], left)]
+            return float(np.max(parts))
+    return _share(first, second, size)
+
+
+def _wide(*arrays: Array) -> np.dtype[Any]:
+    return np.result_type(np.float32, *(array.dtype for array in arrays if array.dtype.itemsize > 2))
+
+
+def _share(first: Array, second: Array, size: float) -> float:
     with np.errstate(over="ignore"):
-        difference = float(np.abs(first - second).max(initial=0))
-    # Denormals have fewer digits, and some kernels flush them.
-    return difference / max(float(size), float(np.finfo(wide).smallest_normal / np.finfo(wide).eps))
+        return float(np.abs(first - second).max(initial=0)) / _floored(size, first.dtype)
+
+
+def _floored(size: float, dtype: np.dtype[Any]) -> float:
+    """Denormals have fewer digits, and some kernels flush them."""
+    return max(float(size), float(np.finfo(dtype).smallest_normal / np.finfo(dtype).eps))
 
 
 def _response(expected: Value, shaken: Value | None) -> float:
@@ -188,6 +225,7 @@ def _saturation_step(expected: Value, actual: Value) -> float:
     step = resolution(expected.elements.dtype) / 4
     if not step or expected.shape != actual.shape:
         return 0.0
-    stepped = not any(np.fmod(part.elements.astype(np.float64), step).any() for part in (expected, actual))
-    size = max(float(np.abs(expected.elements.astype(np.float64)).max()), float(np.finfo(np.float32).smallest_normal))
-    return step / size if stepped else 0.0
+    first, second = (part.elements.astype(np.float64) for part in (expected, actual))
+    if not all(np.isfinite(part).all() and not np.fmod(part, step).any() for part in (first, second)):
+        return 0.0
+    return step / _floored(np.abs(first).max(), _wide(expected.elements, actual.elements))

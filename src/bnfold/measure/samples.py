@@ -13,7 +13,7 @@ import numpy as np
 
 from bnfold import limits
 from bnfold.adapters.binding import fits, no_such
-from bnfold.adapters.protocol import Input, Sample
+from bnfold.adapters.protocol import LONG_BATCH, Input, Sample
 from bnfold.errors import CannotRun, InputError
 from bnfold.graph import Array, Shape
 
@@ -93,6 +93,8 @@ def _noise(rng: np.random.Generator, sizes: tuple[int, ...], dtype: np.dtype[Any
     """Standardised values, then the unit range, then the range of pixels where the dtype has room for it."""
     if not is_float(dtype):
         # Other integers are mostly indices, masks or lengths, for which only 0 and 1 are safe.
+        if math.prod(sizes) == 1 and kind < 2 and dtype != np.uint8:
+            return np.full(sizes, 1 - kind, dtype)  # A flag is tried both ways.
         return np.asarray(rng.integers(0, 256 if dtype == np.uint8 else 2, sizes)).astype(dtype)
     if kind == 0:
         values = rng.standard_normal(sizes, np.float32)
@@ -126,17 +128,31 @@ def variations(examples: Sequence[Sample]) -> list[Sample]:
 
 def jittered(sample: Sample, rng: np.random.Generator, amount: float) -> Sample:
     """Each float moved up or down by this share of itself, or by its last bit if that is more."""
+    return replace(sample, arrays={name: jitter(array, rng, amount) for name, array in sample.arrays.items()})
 
-    def jitter(array: Array) -> Array:
-        if not is_float(array.dtype) or array.ndim == 0:
-            return array
-        share = max(amount, resolution(array.dtype))
-        wide = np.float64 if array.dtype == np.float64 else np.float32
-        factors = np.array([1 - share, 1 + share], wide)[rng.integers(0, 2, array.shape, np.uint8)]
-        with np.errstate(over="ignore"):
-            return (array.astype(wide, copy=False) * factors).astype(array.dtype, copy=False)
 
-    return replace(sample, arrays={name: jitter(array) for name, array in sample.arrays.items()})
+def jitter(array: Array, rng: np.random.Generator, amount: float) -> Array:
+    if not is_float(array.dtype) or array.ndim == 0:
+        return array
+    share = max(amount, resolution(array.dtype))
+    wide = np.float64 if array.dtype == np.float64 else np.float32
+    factors = np.array([1 - share, 1 + share], wide)[rng.integers(0, 2, array.shape, np.uint8)]
+    with np.errstate(over="ignore"):
+        return (array.astype(wide, copy=False) * factors).astype(array.dtype, copy=False)
+
+
+def has_exact_data(sample: Sample) -> bool:
+    """Pixels, tokens or text, which no jitter can move."""
+    floats = [is_float(array.dtype) for array in sample.arrays.values() if array.ndim]
+    return not floats or not all(floats)
+
+
+def with_short_batch(inputs: Sequence[Input]) -> list[Input] | None:
+    """The inputs with fewer rows, if all declare one long batch, as a model traced on its whole data set does."""
+    batches = {declared.shape[0] if declared.shape else None for declared in inputs}
+    if len(batches) != 1 or not isinstance(batch := batches.pop(), int) or batch <= LONG_BATCH:
+        return None
+    return [replace(declared, shape=(LONG_BATCH, *(declared.shape or ())[1:])) for declared in inputs]
 
 
 @cache

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from bnfold import progress
 from bnfold.adapters.protocol import Input, Request, Sample, Subject
-from bnfold.errors import CannotRun, InputError, VerificationError
-from bnfold.graph import Affine, Graph, Linear, Node, Opaque, Shape, Tensor
+from bnfold.errors import CannotRun, Error, InputError, VerificationError
+from bnfold.graph import Affine, Array, Edits, Graph, Linear, NewWeights, Node, Opaque, Shape, Tensor
 from bnfold.measure import running
 from bnfold.measure.comparing import Baseline, Label, Run, Value, Values, compare, is_erratic
 from bnfold.measure.results import Comparison, Verification
-from bnfold.measure.samples import REGION_SIZES, is_float, resolution
+from bnfold.measure.samples import (
+    MODEL_SIZES,
+    REGION_SIZES,
+    generate,
+    has_exact_data,
+    is_float,
+    jitter,
+    resolution,
+    with_short_batch,
+)
 from bnfold.measure.verdict import verdict
 from bnfold.plan import Region
 
@@ -42,7 +52,9 @@ def verify_fold(reference: Reference, folded: Subject, graph: Graph, regions: Se
     taps = {_label(tensor, "inner"): tensor for region in regions for tensor in region.checks}
     coarsest = coarsest_bit(graph)
     try:
-        found, inputs = _compare_whole(reference, folded, taps, taps, coarsest)
+        found, inputs = _compare_briefly(reference, folded, taps, graph) or _compare_whole(
+            reference, folded, taps, taps, graph
+        )
         cause = "the whole model's run says nothing about them"
     except CannotRun as error:
         found, inputs, cause = {}, 0, f"the whole model cannot be run ({error})"
@@ -66,24 +78,25 @@ def verify_fold(reference: Reference, folded: Subject, graph: Graph, regions: Se
 
 def verify_pair(reference: Reference, candidate: Subject) -> Verification:
     """Compare any two models by their outputs and, where those say nothing, by what enters the ops that both share."""
-    found, inputs = _compare_whole(reference, candidate, {}, {}, 0)
-    if all(comparison.ok and comparison.informative for comparison in found.values()):
+    found, inputs = _compare_whole(reference, candidate, {}, {}, None)
+    # An output that rounding never moves, such as a class, is as blind to small faults.
+    telling = all(comparison.informative and comparison.rounding for comparison in found.values())
+    if telling and all(comparison.ok for comparison in found.values()):
         return verdict(list(found.values()), inputs)
     graph = reference.subject.read(reference.examples)
     taps: Taps = {}
     twins: Taps = {}
-    if not all(comparison.informative for comparison in found.values()):
+    if not telling:
         examples = [running.for_model(example, reference.subject, candidate) for example in reference.examples]
         taps, twins = _shared_opaque_inputs(graph, candidate.read(examples))
-    coarsest = coarsest_bit(graph)
-    if taps or coarsest > min(comparison.rounding for comparison in found.values()):
-        found, inputs = _compare_whole(reference, candidate, taps, twins, coarsest)
+    if taps or coarsest_bit(graph) >= min(comparison.rounding for comparison in found.values()):
+        found, inputs = _compare_whole(reference, candidate, taps, twins, graph)
     return verdict(list(found.values()), inputs, needs_evidence=True)
 
 
 def verify_outputs(reference: Reference, candidate: Subject, graph: Graph) -> Verification:
     """Compare by the outputs alone, for a candidate whose inside cannot be seen."""
-    found, inputs = _compare_whole(reference, candidate, {}, {}, coarsest_bit(graph))
+    found, inputs = _compare_whole(reference, candidate, {}, {}, graph)
     return verdict(list(found.values()), inputs, needs_evidence=True)
 
 
@@ -97,15 +110,49 @@ def _label(tensor: Tensor, where: str) -> Label:
     return Label(tensor.name, where, tensor)
 
 
+def _compare_briefly(
+    reference: Reference, folded: Subject, taps: Taps, graph: Graph
+) -> tuple[dict[Label, Comparison], int] | None:
+    """A proof on the first rows of a long declared batch. Whatever falls short is left to the whole batch."""
+    inputs = None if reference.examples or reference.request.shape else with_short_batch(reference.subject.inputs or ())
+    if inputs is None:
+        return None
+    try:
+        found, count = _compare_whole(
+            replace(reference, examples=next(generate(inputs, MODEL_SIZES))), folded, taps, taps, graph
+        )
+    except Error:
+        return None
+    return (found, count) if all(each.ok and each.informative for each in found.values()) else None
+
+
 def _compare_whole(
-    reference: Reference, candidate: Subject, taps: Taps, twins: Taps, coarsest: float
+    reference: Reference, candidate: Subject, taps: Taps, twins: Taps, graph: Graph | None
 ) -> tuple[dict[Label, Comparison], int]:
     # One runner at a time, as each may hold a copy of the weights.
     progress.step("Running the original")
-    baseline = _baseline(reference, _runner(reference.subject, taps), coarsest)
+    baseline = _baseline(reference, _runner(reference.subject, taps), coarsest_bit(graph) if graph else 0)
     progress.step("Comparing the two models")
     results = _candidate_results(reference.subject, candidate, twins, baseline)
-    return compare(baseline, results, lambda: _runner(reference.subject, taps)), len(baseline.samples)
+    nudged = None
+    if graph and has_exact_data(baseline.samples[0]):
+        nudged = partial(_nudged_runner, reference.subject, graph, taps)
+    return compare(baseline, results, lambda: _runner(reference.subject, taps), nudged), len(baseline.samples)
+
+
+def _nudged_runner(subject: Subject, graph: Graph, taps: Taps) -> Run:
+    """The original with the kernels of its first layers moved by a last bit, in place of inputs that have none."""
+
+    def nudged(op: Linear) -> Array:
+        return jitter(op.kernel.load().astype(op.kernel.dtype), np.random.default_rng(3), 0)
+
+    weighted = graph.after_weights()
+    weights = {
+        node: NewWeights(partial(nudged, node.op), None)
+        for node in graph.nodes
+        if isinstance(node.op, Linear) and not node.locked and weighted.isdisjoint(node.inputs)
+    }
+    return _runner(subject.write(Edits(weights)), taps)
 
 
 def _runner(subject: Subject, taps: Taps) -> Run:

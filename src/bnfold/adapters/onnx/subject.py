@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, ValueInfoProto, helper
 
 from bnfold.adapters.binding import bind
 from bnfold.adapters.onnx import protos, request
@@ -19,7 +19,7 @@ from bnfold.adapters.onnx.read import read
 from bnfold.adapters.onnx.session import Session
 from bnfold.adapters.onnx.weights import ExternalModel
 from bnfold.adapters.onnx.write import write
-from bnfold.adapters.protocol import Input, Request, Result, Sample, Variant
+from bnfold.adapters.protocol import LONG_BATCH, Input, Request, Result, Sample, Variant
 from bnfold.errors import InputError
 from bnfold.graph import Array, Edits, Graph, Tensor
 
@@ -87,7 +87,7 @@ class OnnxSubject:
         tapped, added = Probe(self.flat, self._renames, [graph]).locate(taps)
         outputs = [value.name for value in graph.output]
         wanted = list(dict.fromkeys([*outputs, *tapped.values()]))
-        session = Session(self.flat, [*graph.node, *added], self._accepted, wanted)
+        session = Session(self.flat, [*graph.node, *added], list(map(_with_free_long_batch, self._accepted)), wanted)
 
         def run(sample: Sample) -> Result:
             values = session(sample.arrays)
@@ -113,6 +113,13 @@ class OnnxSubject:
     def variants(self, sample: Sample) -> Iterator[Variant]:
         """ONNX Runtime chooses its own layouts and kernels when it loads a model."""
         return iter(())
+
+
+def _with_free_long_batch(value: ValueInfoProto) -> ValueInfoProto:
+    batch, *sizes = protos.shape_of(value.type) or [None]
+    if not isinstance(batch, int) or batch <= LONG_BATCH:
+        return value
+    return helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, [None, *sizes])
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Array]]:
