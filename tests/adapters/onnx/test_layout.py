@@ -59,6 +59,10 @@ CASES = {
     "gather": (11, 3, 0, lambda net, x: net.op("Gather", x, [-1, 0, 2], axis=-3)),
     "gather one row": (6, 4, 0, lambda net, x: net.op("Gather", x, 1, axis=2)),
     "gather one channel": (6, 4, 1, lambda net, x: net.op("Gather", x, 1, axis=1)),
+    "tile in space": (6, 4, 0, lambda net, x: net.op("Tile", x, [1, 1, 2, 3])),
+    "tile of the channels": (6, 8, 1, lambda net, x: net.op("Tile", x, [1, 2, 1, 1])),
+    "expand": (8, 4, 0, lambda net, x: net.op("Expand", net.op("GlobalAveragePool", x), [4, 3, 3])),
+    "cast to the same type": (6, 4, 0, lambda net, x: net.op("Cast", x, to=TensorProto.FLOAT)),
     "padded max pool": (6, 4, 0, lambda net, x: net.op("MaxPool", x, pads=[1] * 4, **WINDOW)),
     "padded average pool": (6, 4, 0, lambda net, x: net.op("AveragePool", x, pads=[1] * 4, **WINDOW)),
     "global max pool": (6, 4, 0, lambda net, x: net.op("GlobalMaxPool", x)),
@@ -162,3 +166,24 @@ def test_branch_whose_shape_is_read_can_still_be_merged():
     small = net.norm(net.conv(x, size=1))
     y = net.op("Add", net.norm(net.conv(x, pads=[1] * 4)), small)
     fold(net.model(net.op("Reshape", y, net.op("Shape", small))))
+
+
+@pytest.mark.parametrize("sizes", [(2, 4, 4), ("n", "h", "w")])
+@pytest.mark.parametrize("mode", ["DCR", "CRD"])
+def test_a_norm_passes_back_through_depth_to_space(mode, sizes):
+    net = Net()
+    y = net.conv(net.input(sizes[0], 4, *sizes[1:]), after=12)
+    fold(net.model(net.norm(net.op("DepthToSpace", y, blocksize=2, mode=mode), 3)))
+
+
+@pytest.mark.parametrize("sizes", [(2, 4, 4), ("n", "h", "w")])
+def test_a_norm_passes_on_through_space_to_depth(sizes):
+    net = Net()
+    y = net.op("SpaceToDepth", net.norm(net.input(sizes[0], 2, *sizes[1:]), 2), blocksize=3 if "n" in sizes else 2)
+    fold(net.model(net.conv(y, 18 if "n" in sizes else 8, size=1)))
+
+
+def test_a_norm_that_differs_within_a_block_stays():
+    net = Net()
+    y = net.op("SpaceToDepth", net.conv(net.input(2, 4, 6, 6)), blocksize=2)
+    fold(net.model(net.norm(y, 16)), kept=1)

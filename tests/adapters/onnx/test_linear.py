@@ -190,3 +190,10 @@ def test_kernel_tied_to_its_transpose_is_edited_for_each_use():
     kernel = net.constant(net.random(4, 4))
     hidden = net.op("Tanh", net.norm(net.op("Gemm", net.input("n", 4), kernel)))
     fold(net.model(net.norm(net.op("Gemm", hidden, kernel, transB=1))))
+
+
+@pytest.mark.parametrize(("strides", "kept"), [([1, 1], 0), ([1, 2], 1)])
+def test_a_pointwise_transposed_conv_takes_a_shift_unless_it_leaves_gaps(strides, kept):
+    net = Net()
+    y = net.op("ConvTranspose", net.norm(net.input("n", 4, 5, 5)), net.random(4, 3, 1, 1), strides=strides)
+    fold(net.model(y), kept=kept)

@@ -56,6 +56,13 @@ def _dropout(step: Step) -> Reading:
     return Reading(Mix((), uneven="drops values at random"))
 
 
+def _cast(step: Step) -> Reading:
+    """Exporters write a call such as `x.float()` even where it changes nothing."""
+    if step.attributes["to"] != step.input().type.tensor_type.elem_type:
+        raise Unknown
+    return Reading(Identity())
+
+
 def _operand(step: Step) -> tuple[int, Array]:
     """For an op on a tensor and a constant that does not enlarge it: the tensor's position, and the constant."""
     if len(step.inputs) != 2 or step.is_constant(0) == step.is_constant(1):
@@ -165,6 +172,7 @@ READERS: dict[str, Callable[[Step], Reading]] = {
     "BatchNormalization": _batch_norm,
     "Identity": lambda step: Reading(Identity()),
     "Dropout": _dropout,
+    "Cast": _cast,
     **dict.fromkeys(("Add", "Sub", "Sum", "Mean"), _add),
     **dict.fromkeys(("Mul", "Div"), _multiply),
     "Neg": lambda step: Reading(Affine(np.array(-1.0), np.zeros(()))),

@@ -12,6 +12,7 @@ from bnfold.adapters.onnx.step import Reading, Step, Unknown, normalise
 from bnfold.graph import Concat, Identity, Mix, Pad, Reshape, Select, Shape, Transpose
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+PIXEL_SHUFFLES = ("DepthToSpace", "SpaceToDepth")
 
 
 def reshape(step: Step, after: Shape) -> Reading:
@@ -28,6 +29,35 @@ def split(step: Step, shapes: Iterable[Shape]) -> list[Reading]:
         readings.append(Reading(Select({axis: slice(start, start + size)})))
         start += size
     return readings
+
+
+def pixel_shuffle(step: Step, after: Shape) -> list[tuple[Reading, Shape]]:
+    """DepthToSpace or SpaceToDepth as the reshape, transpose and reshape that define it, each with its result."""
+    before, block = step.shape(), step.attributes["blocksize"]
+    deep = before if step.op == "DepthToSpace" else after
+    if len(deep) != 4 or not isinstance(deep[1], int):
+        raise Unknown
+    batch, channels, height, width = deep[0], deep[1] // block**2, *deep[2:]
+    wide: Shape = (batch, channels, height, block, width, block)
+    if step.attributes.get("mode") == b"CRD":
+        order, narrow = (0, 1, 4, 2, 5, 3), (batch, channels, block, block, height, width)
+    else:
+        order, narrow = (0, 3, 4, 1, 5, 2), (batch, block, block, channels, height, width)
+    first, second = narrow, wide
+    if step.op == "SpaceToDepth":
+        first, second, order = wide, narrow, tuple(np.argsort(order).tolist())
+    ops = [(Reshape(before, first), first), (Transpose(order), second), (Reshape(second, after), after)]
+    return [(Reading(op), shape) for op, shape in ops]
+
+
+def _repeat(step: Step) -> Reading:
+    """Tile and Expand: each output is a copy of an input from elsewhere along the axes that grow."""
+    shape, counts = step.shape(), step.contents(1).ravel().tolist()
+    if len(counts) > len(shape) or (step.op == "Tile" and len(counts) < len(shape)):
+        raise Unknown
+    pairs = enumerate(counts, len(shape) - len(counts))
+    grown = (axis for axis, count in pairs if count != 1 and (step.op == "Tile" or count != shape[axis]))
+    return Reading(Mix(tuple(grown)))
 
 
 def _transpose(step: Step) -> Reading:
@@ -132,4 +162,5 @@ READERS: dict[str, Callable[[Step], Reading]] = {
     **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax"), _reduce),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     "Pad": _pad,
+    **dict.fromkeys(("Tile", "Expand"), _repeat),
 }

@@ -119,7 +119,12 @@ def _conv_transpose(step: Step) -> Weighted:
     order = (0, 2, 1, *range(3, len(split)))
     storage = Storage(1, dims, split, order, tuple(split[axis] for axis in order))
     bias = _bias(step, 2, (split[0] * split[2],))
-    return Weighted(Linear(_kernel(step, storage), bias, (1,), (1,), "is transposed"), storage=storage)
+    attributes = step.attributes
+    is_pointwise = {*dims[2:], *attributes.get("strides", ())} == {1} and not (
+        any(attributes.get("output_padding", ())) or "output_shape" in attributes
+    )
+    border = None if is_pointwise else "is transposed"
+    return Weighted(Linear(_kernel(step, storage), bias, (1,), (1,), border), storage=storage)
 
 
 def _kernel_position(step: Step) -> int:

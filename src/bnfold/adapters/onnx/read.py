@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from onnx import GraphProto
 
@@ -62,6 +63,9 @@ class _Reader:
         if step.op in _READS_NO_VALUES or not self.tensors(outputs):
             return
         try:
+            if step.op in layout.PIXEL_SHUFFLES:
+                self._pixel_shuffle(step, outputs[0])
+                return
             readings = self._readings(step, outputs)
         except Unknown as unknown:
             refusal = unknown.refusal if isinstance(unknown, Unreadable) else None
@@ -110,6 +114,15 @@ class _Reader:
 
     def _opaque(self, step: Step, inputs: Sequence[Tensor], outputs: Sequence[Value], locked: Refusal | None) -> None:
         self.graph.add(step.name, step.node.op_type, Opaque(), inputs, self.tensors(outputs), locked=locked)
+
+    def _pixel_shuffle(self, step: Step, output: Value) -> None:
+        if output.shape is None or step.is_constant(0):
+            raise Unknown
+        stages = layout.pixel_shuffle(step, output.shape)
+        inner = [Tensor(output.name, shape, output.dtype) for _, shape in stages[:-1]]
+        chain = [*self.tensors([step.input()]), *inner, *self.tensors([output])]
+        for (reading, _), (before, after) in zip(stages, pairwise(chain), strict=True):
+            self.graph.add(step.name, step.op, reading.op, [before], [after], source=Site(step, reading))
 
     def _recurrent(self, step: Step, reading: Reading, outputs: Sequence[Value]) -> None:
         assert isinstance(reading, linear.Weighted)
