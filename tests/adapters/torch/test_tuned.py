@@ -164,6 +164,33 @@ def test_a_packed_model_follows_new_weights(assign):
     assert_same(other, tuned)
 
 
+def test_a_packed_model_runs_a_hook_that_is_added_later():
+    model, tuned = variant(stacked(projected), "packed")
+    for each in (model, tuned):
+        each[1].b[1].register_forward_hook(lambda _, __, result: result * 2)
+    assert_same(model, tuned)
+
+
+def test_a_packed_model_runs_a_layer_that_is_swapped_in_later():
+    model, tuned = variant(stacked(projected), "packed")
+    model[1].relu = tuned[1].relu = nn.Tanh()
+    assert_same(model, tuned)
+
+
+def test_a_packed_model_runs_when_loaded_in_inference_mode():
+    model, tuned = variant(stacked(projected), "packed")
+    with torch.inference_mode():
+        assert_same(model, copy.deepcopy(tuned))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_packed_model_scripts_and_stays_packed():
+    model, tuned = variant(activations, "packed")
+    assert_same(model, torch.jit.script(copy.deepcopy(tuned)))
+    assert_same(model, torch.jit.script(tuned))
+    assert isinstance(tuned[0].forward.steps[0].function, PackedConv)
+
+
 def test_a_packed_model_gives_input_gradients_and_refuses_training():
     model, tuned = variant(stacked(residual), "packed")
     x = torch.randn(1, 8, 6, 6, requires_grad=True)
@@ -174,8 +201,12 @@ def test_a_packed_model_gives_input_gradients_and_refuses_training():
         tuned.train()(x.detach())
 
 
-def test_the_compiled_variant_is_right_on_other_sizes():
-    assert_same(*variant(lambda: unit(nn.ReLU()), "torch.compile"), shapes=[(2, 8, 10, 10), (3, 8, 7, 13)])
+def test_the_compiled_variant_is_right_on_other_sizes_and_with_new_weights():
+    model, tuned = variant(lambda: unit(nn.ReLU()), "torch.compile")
+    assert_same(model, tuned, shapes=[(2, 8, 10, 10), (3, 8, 7, 13)])
+    other = unit(nn.ReLU()).eval()
+    tuned.load_state_dict(bnfold.fold(other, torch.randn(2, 8, 10, 10))[0].state_dict())
+    assert_same(other, tuned)
 
 
 def test_tune_reports_each_candidate_and_keeps_to_its_budget(monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -25,8 +26,25 @@ class Program:
     block: nn.Module
     steps: Sequence[Step]
 
+    def __post_init__(self) -> None:
+        self._layers = [
+            (parent, name, layer, len(layer._forward_hooks), len(layer._forward_pre_hooks))
+            for parent in self.block.modules()
+            for name, layer in parent._modules.items()
+            if layer is not None
+        ]
+
+    def _is_current(self) -> bool:
+        """The steps pass most layers by, so they would miss a new hook or a layer that was swapped."""
+        for parent, name, layer, after, before in self._layers:
+            if len(layer._forward_hooks) != after or len(layer._forward_pre_hooks) != before:
+                return False
+            if parent._modules.get(name) is not layer:
+                return False
+        return not self.block.training
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if keywords or len(arguments) != 1 or self.block.training or not _is_plain(arguments[0]):
+        if keywords or len(arguments) != 1 or not _is_plain(arguments[0]) or not self._is_current():
             return type(self.block).forward(self.block, *arguments, **keywords)
         results: list[Any] = [arguments[0]]
         for function, inputs, dead in self.steps:
@@ -34,6 +52,16 @@ class Program:
             for index in dead:
                 results[index] = None
         return results[-1]
+
+
+def without_programs(model: nn.Module) -> nn.Module:
+    """A copy that runs its own code, for TorchScript to read."""
+    plain = copy.deepcopy(model)
+    del plain.__prepare_scriptable__
+    for module in plain.modules():
+        if isinstance(module.forward, Program):
+            del module.forward
+    return plain
 
 
 def _is_plain(x: Any) -> bool:
@@ -84,9 +112,10 @@ class PackedConv:
         weight, bias = parameters["weight"], parameters["bias"]
         assert weight is not None
         source, state, packed = self._packed
-        if source is not weight or state != (weight._version, weight.data_ptr()):
+        current = 0 if weight.is_inference() else weight._version, weight.data_ptr()
+        if source is not weight or state != current:
             packed = torch.ops.mkldnn._reorder_convolution_weight(weight.detach(), *self.geometry, list(x.shape))
-            self._packed = weight, (weight._version, weight.data_ptr()), packed
+            self._packed = weight, current, packed
         if other is None:
             return torch.ops.mkldnn._convolution_pointwise.default(x, packed, bias, *self.geometry, *self.activation)
         name, scalars, algorithm = self.activation

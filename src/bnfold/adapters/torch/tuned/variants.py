@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import nn
 
@@ -9,6 +11,7 @@ from bnfold.adapters.torch.editable import ACTIVATIONS
 from bnfold.adapters.torch.read import Reader
 from bnfold.adapters.torch.recording import Value
 from bnfold.adapters.torch.tuned.fusing import programs
+from bnfold.adapters.torch.tuned.program import without_programs
 from bnfold.errors import CannotRun
 
 
@@ -30,6 +33,7 @@ def packed(reader: Reader) -> nn.Module:
         raise CannotRun("the model has no float32 2D conv on the CPU that oneDNN can take over")
     for path, program in found.items():
         reader.editor.modules[path].forward = program
+    vars(reader.model)["__prepare_scriptable__"] = partial(without_programs, reader.model)
     return _in_channels_last(reader.model)
 
 
@@ -40,7 +44,14 @@ def compiled(model: nn.Module) -> nn.Module:
     model.requires_grad_(False).compile()
     # Given as an option of `compile`, freezing comes too late: by then the weights are inputs of the graph.
     model._compiled_call_impl = config.patch(freezing=True)(model._compiled_call_impl)
+    for module in model.modules():
+        module.register_load_state_dict_post_hook(partial(_decompile, model))
     return model
+
+
+def _decompile(model: nn.Module, *_: object) -> None:
+    """The compiled code holds the old weights as constants."""
+    model._compiled_call_impl = None
 
 
 def _is_spare(reader: Reader, value: Value | None) -> bool:
