@@ -133,6 +133,8 @@ def test_shared_layer_is_copied_when_its_calls_differ(api, nested, tmp_path):
     folded, _ = fold(model)
     for suffix in (".keras", ".h5"):
         assert_same(model, reloaded(api, folded, tmp_path / f"m{suffix}"))
+    outer = chain(api, (4,), model)
+    assert_same(outer, reloaded(api, fold(outer)[0], tmp_path / "outer.h5"))
 
 
 def test_shared_norm_can_go_in_one_place_and_stay_in_another(api):
@@ -245,3 +247,14 @@ def test_nested_model_whose_calls_fold_differently_loads_again(api, suffix, tmp_
     folded, _ = fold(model)
     assert sum(isinstance(layer, api.Model) for layer in folded.layers) == 2
     assert_same(model, reloaded(api, folded, tmp_path / f"m{suffix}"))
+    outer = chain(api, (4,), model)
+    assert_same(outer, reloaded(api, fold(outer)[0], tmp_path / f"outer{suffix}"))
+
+
+def test_norm_that_another_call_keeps_training_stays(api):
+    x, norm = api.Input((4,)), api.layers.BatchNormalization()
+    model = trained(api.Model(x, [norm(x, training=True), norm(api.layers.Dense(4)(x))]))
+    folded, report = bnfold.fold(model)
+    assert not report.removed
+    for _ in range(3):
+        assert_same(model, folded)

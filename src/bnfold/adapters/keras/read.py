@@ -34,7 +34,7 @@ def read(library: Library, body: Body, steps: Sequence[Step], request: Request, 
     for part in (part for call in calls for part in call.parts):
         for slot in part.inputs:
             tensor(slot, f"the input of {part.owner.name}")
-    unsaved = _unsaved(calls) if request.target else {}
+    locks = _moving(calls) | (_unsaved(calls) if request.target else {})
 
     for step in steps:
         call, stage = step.call, step.stage
@@ -44,9 +44,7 @@ def read(library: Library, body: Body, steps: Sequence[Step], request: Request, 
             continue
         outputs = [tensor(slot, _tensor_name(call, slot, stage.role)) for slot in step.outputs]
         kind = stage.kind or op_name(library, call.layer) or type(call.layer).__name__
-        locked = (
-            stage.locked or unsaved.get(call) or (_why_fixed(step, request) if isinstance(stage.op, Clamp) else None)
-        )
+        locked = stage.locked or locks.get(call) or (_why_fixed(step, request) if isinstance(stage.op, Clamp) else None)
         graph.add(call.name, kind, stage.op, inputs, outputs, locked=locked, source=step)
 
     readable = {node.source.call for node in graph.nodes if isinstance(node.op, Affine)}
@@ -82,6 +80,20 @@ def _why_fixed(step: Step, request: Request) -> Refusal | None:
     if request.target and is_h5(request.target):
         return Refusal(f"{name} would become a per-channel clamp, which an .h5 file cannot hold", "save it as .keras")
     return None
+
+
+def _moving(calls: Sequence[Call]) -> dict[Call, Refusal]:
+    """Calls of a batch norm whose statistics another call changes each time that the model runs."""
+    norms = [call for call in calls if is_norm(call.layer)]
+    updated = {id(call.layer) for call in norms if call.training and call.layer.trainable}
+    return {
+        call: Refusal(
+            f"{call.name} is also called with training=True, which keeps moving its statistics",
+            "build the model without that argument",
+        )
+        for call in norms
+        if id(call.layer) in updated and not call.training
+    }
 
 
 def _unsaved(calls: Sequence[Call]) -> dict[Call, Refusal]:

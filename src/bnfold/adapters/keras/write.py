@@ -69,10 +69,13 @@ def replay(model: Any, copier: Copier) -> Any:
 
 
 class _Writer:
-    def __init__(self, library: Library, edits: dict[Call, _Edit], taken: set[str], named: Collection[str]) -> None:
+    def __init__(
+        self, library: Library, edits: dict[Call, _Edit], taken: set[str], named: Collection[str], prefix: str = ""
+    ) -> None:
+        """With a `prefix`, layers and variables get new names, as an .h5 file needs for copies."""
         self.library, self.edits, self.taken, self.named = library, edits, taken, named
         self.numbered: dict[str, Iterator[str]] = {}
-        self.copier = Copier(library, replay)
+        self.prefix, self.copier = prefix, Copier(library, replay)
         self.versions: dict[int, dict[Hashable, Any]] = defaultdict(dict)
         self.writers: dict[int, dict[Hashable, _Writer]] = defaultdict(dict)
 
@@ -86,7 +89,7 @@ class _Writer:
         """Calls of a shared layer that change alike still share it. Each other version gets a name of its own."""
         versions = self.versions[id(old)]
         if key not in versions:
-            name = self.fresh(old.name) if versions else old.name
+            name = self.fresh(old.name) if versions or self.prefix else old.name
             versions[key] = build(name)
             self.library.rename(versions[key], name)
         return versions[key]
@@ -109,12 +112,13 @@ class _Writer:
         writers = self.writers[id(old.owner)]
         if key not in writers:
             # Keras cannot load a layer that two nested models share, so a second version gets layers of its own.
-            writers[key] = _Writer(self.library, self.edits, self.taken, self.named) if writers else self
+            writers[key] = self.apart() if writers else self
         if writers[key] is not self:
-            apart = writers[key].body(old, keeps_names=keeps_names)
-            self.version(old.owner, key, lambda _: apart.owner)
-            return apart
+            return writers[key].body(old, keeps_names=keeps_names)
         return replace(new, owner=self.version(old.owner, key, lambda name: _assemble(self.library, new, name)))
+
+    def apart(self) -> _Writer:
+        return _Writer(self.library, self.edits, self.taken, self.named, f"{self.fresh('copy')}/")
 
     def placeholder(self, old: Call, new: Call) -> Call:
         """A layer that does nothing but keep a name, and cast as the layer that it replaces did."""
@@ -141,10 +145,13 @@ class _Writer:
         if edit.weights or (edit.bounds and hasattr(old, "bias")):
             return replace(call, layer=self.reweighted(old, edit))
         if not (edit.bypassed or edit.terms or edit.bounds):
-            return replace(call, layer=self.version(old, None, lambda _: self.copier.layer(old)))
+            return replace(call, layer=self.version(old, None, partial(self.unchanged, old)))
         source = call.inputs[edit.terms[0] if edit.terms else 0]
         new = replace(call, layer=None, args=(source,), kwargs={}, inputs=(source,))
         return self.placeholder(call, new) if source.dtype != call.outputs[0].dtype else new
+
+    def unchanged(self, old: Any, name: str) -> Any:
+        return (self.copier if name == old.name else Copier(self.library, replay, prefix=f"{name}/")).layer(old)
 
     def reweighted(self, old: Any, edit: _Edit) -> Any:
         def build(name: str) -> Any:
@@ -180,7 +187,7 @@ class _Writer:
         parts = tuple(self.body(part, keeps_names=True) for part in call.parts)
         if call.parts[0].owner is call.layer:
             return replace(call, layer=parts[0].owner, parts=parts)
-        copier = Copier(self.library, replay)
+        copier = Copier(self.library, replay, prefix=self.prefix)
         copier.copies.update({id(old.owner): new.owner for old, new in zip(call.parts, parts, strict=True)})
         return replace(call, layer=self.version(call.layer, None, lambda _: copier.layer(call.layer)), parts=parts)
 
