@@ -125,3 +125,31 @@ def test_verify_names_the_epsilon_of_a_wrong_fold(build):
 def test_verify_does_not_blame_epsilon_for_another_fault():
     verification = bnfold.verify(in_onnx(1e-3), in_onnx(1e-3, layers=LAYERS[::-1]))
     assert not verification.ok and verification.epsilon is None and "psilon" not in str(verification)
+
+
+def test_a_search_that_fails_leaves_the_verdict(monkeypatch):
+    def exhausted(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr("bnfold.epsilon.with_epsilon", exhausted)
+    verification = bnfold.verify(in_onnx(1e-3), in_onnx(1e-5))
+    assert not verification.ok and verification.epsilon is None
+
+
+def test_verify_names_the_epsilon_when_the_candidate_has_lost_a_fed_input():
+    def scaled(epsilon):
+        with tf.Graph().as_default() as graph:
+            inner = in_tensorflow(epsilon)
+            [y] = tf.import_graph_def(inner, return_elements=[f"{inner.node[-1].name}:0"], name="")
+            tf.multiply(y, tf.compat.v1.placeholder(tf.float32, (), "gain"), "y")
+        return graph.as_graph_def()
+
+    wrong, _ = bnfold.fold(scaled(1e-5), feed={"gain": 2})
+    assert bnfold.verify(scaled(1e-3), wrong, feed={"gain": 2}).epsilon == 1e-5
+
+
+@pytest.mark.parametrize(("wrong", "found"), [(1e-5, 1e-5), (0.02, None)])
+def test_verify_tries_only_the_common_values_once_its_time_is_up(monkeypatch, wrong, found):
+    assert bnfold.verify(in_onnx(1e-3), in_onnx(wrong)).epsilon == wrong
+    monkeypatch.setattr("bnfold.epsilon._BLAME_SECONDS", -1)
+    assert bnfold.verify(in_onnx(1e-3), in_onnx(wrong)).epsilon == found

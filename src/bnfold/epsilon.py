@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,9 @@ from bnfold.measure.verification import Reference, coarsest_bit
 from bnfold.opening import Names, Shapes
 from bnfold.plan import norm_names
 from bnfold.statistics.fitting import COMMON, fit_epsilon, with_epsilon
+
+_BLAME_SECONDS = 3.0
+"""After this long, `verify` starts no trial but those of the common values."""
 
 
 def find_epsilon(
@@ -64,29 +68,41 @@ def blame_epsilon(reference: Reference, candidate: Subject, failure: Verificatio
     """A failed verification, with the epsilon that explains the gap if there is one."""
     if not any(each.where == "output" and each.tolerance < each.error < np.inf for each in failure.comparisons):
         return failure
+    # The verdict stands without a cause, whatever stops this model from being rewritten or run.
+    with suppress(Exception):
+        return _blamed(reference, candidate, failure)
+    return failure
+
+
+def _blamed(reference: Reference, candidate: Subject, failure: Verification) -> Verification:
+    deadline = time.monotonic() + _BLAME_SECONDS
     model = reference.subject.model
     original = adapter(framework_of(model)).open_model(model, replace(reference.request, trust_examples=True))
     graph = original.read(reference.examples)
     stored = sorted({statistics.epsilon for statistics in _adjustable(graph).values()})
-    with suppress(InputError):
-        if not stored:
-            return failure
-        run = candidate.runner()
-        [(sample, result), *_] = running.run_model(
-            original,
-            reference.request,
-            reference.examples[:1],
-            lambda sample: run(running.for_model(sample, original, candidate)),
-            count=1,
-        )
-        same_names = result.outputs.keys() == original.runner()(sample).outputs.keys()
-        trial = _Trial(original, graph, sample, result.outputs if same_names else list(result.outputs.values()))
-        fit = fit_epsilon(trial.gaps, trial.rounding)
-        if fit.error <= trial.tolerance < trial.own_error:
-            own = " and ".join(dict.fromkeys(f"{epsilon:g}" for epsilon in stored))
-            cause = f"Epsilon explains it: the candidate is the original with {fit.epsilon:g} in place of {own}."
-            return replace(failure, explanation=f"{failure.explanation} {cause}", epsilon=fit.epsilon)
-    return failure
+    if not stored:
+        return failure
+    run = candidate.runner()
+    [(sample, result), *_] = running.run_model(
+        original,
+        reference.request,
+        reference.examples[:1],
+        lambda sample: run(running.for_model(sample, original, candidate)),
+        count=1,
+    )
+    trial = _Trial(original, graph, sample, result.outputs)
+
+    def gaps_in_time(epsilon: float) -> Array:
+        if epsilon not in COMMON and time.monotonic() > deadline:
+            raise TimeoutError
+        return trial.gaps(epsilon)
+
+    fit = fit_epsilon(gaps_in_time, trial.rounding)
+    if not fit.error <= trial.tolerance < trial.own_error:
+        return failure
+    own = " and ".join(dict.fromkeys(f"{epsilon:g}" for epsilon in stored))
+    cause = f"Epsilon explains it: the candidate is the original with {fit.epsilon:g} in place of {own}."
+    return replace(failure, explanation=f"{failure.explanation} {cause}", epsilon=fit.epsilon)
 
 
 def _adjustable(graph: Graph) -> dict[Node, Statistics]:
@@ -107,12 +123,15 @@ class _Trial:
         self._expected = _by_output(expected, own)
         last_bit = max(coarsest_bit(graph), *(resolution(array.dtype) for array in self._expected.values()))
         shaken = run(jittered(sample, np.random.default_rng(0), last_bit)).outputs
-        self.own_error = float(abs(self._from_expected(own)).max())
-        self.rounding = float(np.fmax(last_bit, abs(self._from_expected(shaken) - self._from_expected(own)).max()))
+        self._own_gaps = self._from_expected(own)
+        self.own_error = float(abs(self._own_gaps).max())
+        self.rounding = float(np.fmax(last_bit, abs(self._from_expected(shaken) - self._own_gaps).max()))
         self.tolerance = self.rounding * margin(last_bit)
         self.gaps = cache(self._gaps)
 
     def _gaps(self, epsilon: float) -> Array:
+        if all(np.float32(stored.epsilon) == np.float32(epsilon) for stored in self._norms.values()):
+            return self._own_gaps
         progress.step(f"Trying an epsilon of {epsilon:g}")
         layers: dict[Hashable, Statistics] = {}
         statistics = {
