@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from bnfold import opening, progress
-from bnfold.adapters import adapter, framework_of
+from bnfold.adapters import adapter, feeding, framework_of
 from bnfold.adapters.binding import no_such
 from bnfold.errors import InputError
 from bnfold.opening import Names, Shapes
@@ -44,11 +45,11 @@ def recalibrate(
 
     `data` is an array, a tuple or dict of arrays, or an iterable of batches, with or without labels. For anything
     else, `forward(model, batch)` makes the call. Data that runs within `memory` bytes is done exactly; more is done
-    to 1%, or to 1e-4 with `exact`. `keep` names batch norms to leave. Under `torch.distributed` every rank calls this
-    with its own shard, unless `distributed` is false. After an exception, the model is as it was.
+    to 1% in at most 20 passes, or to 1e-4 with `exact`. `keep` names batch norms to leave. Under `torch.distributed`
+    every rank calls this with its own shard, unless `distributed` is false. After an exception, the model is as it was.
     """
-    if not memory > 0:
-        raise InputError(f"memory is {memory}: give the budget in bytes")
+    if not (isinstance(memory, Real) and memory > 0):
+        raise InputError(f"memory is {memory!r}: give the budget in bytes")
     request = opening.request(feed, outputs, shape)
     module = importlib.import_module(f"{adapter(framework_of(model)).__name__}.recalibrate")  # type: ignore[attr-defined]
     calibrator: Calibrator = module.open_calibrator(model, request, Job(inplace, forward, distributed))
@@ -57,7 +58,7 @@ def recalibrate(
     if not names:
         raise _nothing_to_do(unchanged)
 
-    source = Source(lambda: calibrator.batches(data), memory * HELD_SHARE, once=isinstance(data, Iterator))
+    source = Source(lambda: calibrator.batches(data), memory * HELD_SHARE, once=feeding.is_read_once(data))
     final = calibrator.norms
     try:
         # Values that are not finite are found, and named, by the solver.
@@ -115,10 +116,14 @@ def _report(
         problem = (
             f"{worst.name} is still {worst.residual:.1e} from its input's statistics after {solution.passes} passes"
         )
-        causes = "random augmentation, a dropped last batch, or randomness in the model"
+        causes = "random augmentation, a dropped last batch, randomness in the model, or a layer that feeds itself"
         if exact:
             raise InputError(f"{problem}: exact=True needs every pass to be the same, so remove any of {causes}")
-        notes.append(f"{problem}, most likely as passes differ, through {causes}.")
+        notes.append(
+            f"{problem}, the most allowed: raise memory= to get there in fewer, or pass exact=True to go on."
+            if solution.cut_short
+            else f"{problem}, most likely as passes differ, through {causes}."
+        )
     left = tuple(Unchanged(*entry) for entry in unchanged.items())
     return Recalibration(solution.samples, solution.passes, worst.residual, layers, left, tuple(notes))
 

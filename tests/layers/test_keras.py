@@ -134,6 +134,18 @@ def test_the_callback_recalibrates_before_validation_and_at_the_end():
     assert history.history["val_loss"][-1] == pytest.approx(model.evaluate(x, x, verbose=0), 1e-4)
 
 
+def test_the_callback_takes_one_name_to_keep():
+    batches, layers = reference.batches(2), [BatchNorm(name="first"), BatchNorm(name="second")]
+    callback = Recalibrate(list(batches), keep="*first")
+    fit(network(keras.Sequential(layers, name="inner")), batches, callbacks=[callback])
+    assert [layer.name for layer in callback.report.layers] == ["inner/second"]
+
+
+def test_the_callback_refuses_an_unknown_option_before_training():
+    with pytest.raises(TypeError, match="exakt"):
+        Recalibrate([], exakt=True)
+
+
 def test_the_callback_leaves_frozen_layers():
     batches, frozen, live = reference.batches(2), keras.layers.BatchNormalization(trainable=False), BatchNorm()
     callback = Recalibrate(list(batches))

@@ -47,6 +47,15 @@ class Batches(keras.utils.PyDataset):
 
 
 @both
+def test_an_image_generator_is_read_for_one_epoch(api):
+    images = X.reshape(-1, 2, 1, 3)
+    model = api.Sequential([api.Input((2, 1, 3)), api.layers.BatchNormalization()])
+    flow = tf_keras.preprocessing.image.ImageDataGenerator().flow(images, Y)
+    fresh, report = bnfold.recalibrate(model, flow)
+    assert report.samples == len(X) and error(stored(fresh), moments(X.reshape(-1, 3))) < 1e-5
+
+
+@both
 @pytest.mark.parametrize(
     "data",
     [

@@ -1,6 +1,7 @@
 """Recalibration as a whole, through PyTorch: the other frameworks share all but the running."""
 
 import copy
+import itertools
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import bnfold
@@ -83,6 +85,20 @@ def test_a_deep_net_is_exact_within_a_pass_for_each_level_on_the_least_memory():
     assert residual(fresh, [T]) < 1e-4 and report.passes <= 13
 
 
+def test_slow_progress_ends_at_the_limit_with_its_residual_stated(monkeypatch):
+    monkeypatch.setattr("bnfold.statistics.solver._MOST_PASSES", 2)
+    torch.manual_seed(0)
+    model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh())))
+    fresh, report = bnfold.recalibrate(model, T[::5], memory=1)
+    assert report.passes == 2 and "the most allowed: raise memory=" in str(report)
+    assert report.residual > 0.01 and residual(fresh, [T[::5]]) > 0.01
+
+
+def test_data_that_cycles_for_ever_is_refused():
+    with pytest.raises(bnfold.InputError, match="for ever"):
+        bnfold.recalibrate(network(), itertools.cycle([T]))
+
+
 def test_data_that_changes_between_passes_ends_with_its_residual_stated():
     _, report = bnfold.recalibrate(network(), Reading(lambda: [T + torch.randn_like(T)]), memory=SMALL)
     assert report.residual > 0.01 and "passes differ" in str(report)
@@ -96,6 +112,15 @@ def test_memory_stays_bounded_however_long_the_stream():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert report.samples == 32_000 and peak < 2 << 20
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*")
+def test_a_pruned_or_weight_normed_model_is_copied():
+    first, second = prune.l1_unstructured(nn.Linear(6, 6), "weight", 0.5), nn.utils.weight_norm(nn.Linear(6, 6))
+    model = nn.Sequential(first, second, nn.BatchNorm1d(6))
+    rows = second(first(T)).detach().double().numpy()
+    fresh, _ = bnfold.recalibrate(model, X)
+    assert error(stored(fresh), [(rows.mean(0), rows.var(0, ddof=1))]) < 1e-5 and not model[2].running_mean.any()
 
 
 def test_a_large_mean_does_not_cancel_the_variance():

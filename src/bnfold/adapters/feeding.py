@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,12 +30,25 @@ def examples(data: Any, multiple: int = 1) -> Iterator[Any]:
         yield from _slices(data, multiple)
     elif hasattr(data, "cardinality") and data.cardinality() == -1:  # tf.data's INFINITE
         raise InputError("the dataset repeats for ever: pass dataset.take(n)")
-    elif hasattr(data, "on_epoch_end") and getattr(data, "num_batches", 0) is None:  # Keras's PyDataset
+    elif isinstance(data, itertools.cycle) or _is_endless_py_dataset(data):
         raise InputError("the dataset goes on for ever: pass itertools.islice(dataset, n)")
-    elif isinstance(data, Iterable):
+    elif isinstance(data, Iterable) and not _is_flow(data):
         yield from data
     else:
         yield from (data[index] for index in range(len(data)))
+
+
+def is_read_once(data: Any) -> bool:
+    return isinstance(data, Iterator) and not _is_flow(data)
+
+
+def _is_flow(data: Any) -> bool:
+    """What Keras's `ImageDataGenerator` gives: it iterates for ever, but its indices cover one epoch."""
+    return isinstance(data, Iterator) and hasattr(data, "on_epoch_end") and _is_indexed(data)
+
+
+def _is_endless_py_dataset(data: Any) -> bool:
+    return hasattr(data, "on_epoch_end") and getattr(data, "num_batches", 0) is None
 
 
 def _is_indexed(data: Any) -> bool:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from bnfold.adapters.feeding import is_read_once
 from bnfold.errors import InputError
+from bnfold.opening import Names
+from bnfold.recalibration import recalibrate
 from bnfold.statistics.schedule import Schedule, is_initial
 
 
@@ -111,11 +115,13 @@ class Recalibrate(keras.callbacks.Callback):
     Frozen batch norms keep their statistics. `options` are those of `bnfold.recalibrate`; `report` is its last report.
     """
 
-    def __init__(self, data: Any, *, validation: bool = False, **options: Any) -> None:
+    def __init__(self, data: Any, *, validation: bool = False, keep: Names = (), **options: Any) -> None:
         super().__init__()
-        if isinstance(data, Iterator):
+        if is_read_once(data):
             raise InputError("a callback may read its data many times: pass an array, a list or a dataset")
+        inspect.signature(recalibrate).bind(None, data, inplace=True, **options)  # A slip shows before the training.
         self.data, self.validation, self.options = data, validation, options
+        self.keep = [keep] if isinstance(keep, str) else list(keep or ())
         self.report: Any = None
         self._training = False
 
@@ -132,13 +138,12 @@ class Recalibrate(keras.callbacks.Callback):
 
     def _recalibrate(self) -> None:
         from bnfold.adapters.keras.recalibrate import batch_norms
-        from bnfold.recalibration import recalibrate
 
         norms = batch_norms(self.model)
         frozen = [glob.escape(name) for name, layer in norms.items() if not layer.trainable]
         if len(frozen) < len(norms):
-            options = {**self.options, "keep": [*self.options.get("keep", ()), *frozen]}
-            _, self.report = recalibrate(self.model, self.data, inplace=True, **options)
+            keep = [*self.keep, *frozen]
+            _, self.report = recalibrate(self.model, self.data, inplace=True, keep=keep, **self.options)
 
 
 class WeightAverage(Recalibrate):

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import TypeVar
 
 import numpy as np
@@ -34,6 +34,8 @@ EXACT, STREAMED = 1e-4, 1e-2
 """The residuals that are promised. The work goes on to half of them, as other runtimes round otherwise."""
 HELD_SHARE = 0.25
 """Of the memory budget, what may hold the data itself. The rest is for running the sample."""
+_MOST_PASSES, _SPARE_PASSES = 20, 30
+"""The limit for a streamed result. An exact one gets a pass for each layer, and spare ones for layers that repeat."""
 _PATIENCE = 3
 _PIECE_BYTES = 64 << 20
 """Larger batches run slower, as each of their tensors needs fresh pages from the system."""
@@ -48,6 +50,8 @@ class Solution:
     passes: int
     """Runs of the model over all of the data."""
     converged: bool
+    cut_short: bool = False
+    """It stopped at the limit for a streamed result."""
 
 
 @dataclass(frozen=True)
@@ -82,18 +86,20 @@ class Solver:
             return Solution(sweep.statistics, sweep.seen, samples, 1, True)
 
         best, settled, idle, damping = (np.inf, sweep, sweep.seen), 0, 0, 1.0
-        for passes in count(1):
+        limit = _MOST_PASSES if target == STREAMED else len(self._start) + _SPARE_PASSES
+        for passes in range(1, limit + 1):
             measured = self._pass(packing, passes)
             excess = [_excess(sweep.statistics[name], moments, target) for name, moments in measured.items()]
             worst, front = max(excess, default=0.0), next((at for at, value in enumerate(excess) if value > 1), 0)
             # Data that changes between readings, or a layer that feeds itself, may never settle.
             idle = 0 if worst < 0.9 * best[0] or front > settled else idle + 1
             settled, best = max(settled, front), min((worst, sweep, measured), best, key=lambda entry: entry[0])
-            if worst <= 1 or idle == _PATIENCE:
+            if worst <= 1 or idle == _PATIENCE or passes == limit:
                 break
             damping /= 2 if idle else 1
             sweep = self._sweep(sample, sweep, measured, damping)
-        return Solution(best[1].statistics, best[2], samples, passes + whole, best[0] <= 2)
+        cut_short = target == STREAMED and passes == limit
+        return Solution(best[1].statistics, best[2], samples, passes + whole, best[0] <= 2, cut_short)
 
     def _draw(self) -> tuple[Packing, list[Batch], bool]:
         """Read the data once. Gives a sample from every process, and whether it is all of the data."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -20,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from bnfold.adapters import feeding
 from bnfold.adapters.protocol import Request
+from bnfold.adapters.torch.isolation import duplicate
 from bnfold.errors import CannotRun, InputError
 from bnfold.graph import Array
 from bnfold.statistics.batches import Batch
@@ -40,9 +40,9 @@ def open_calibrator(model: Any, request: Request, job: Job) -> TorchCalibrator:
         raise InputError("outputs= and shape= do not apply to recalibrating a PyTorch module: leave them out")
     if not job.inplace:
         try:
-            model = copy.deepcopy(model)
-        except Exception as error:
-            raise InputError(f"the model cannot be copied ({error}): pass inplace=True") from error
+            model = duplicate(model, {})
+        except InputError as error:
+            raise InputError(f"{error}, or pass inplace=True") from error
     return TorchCalibrator(model, request.feed, job)
 
 
