@@ -18,6 +18,7 @@ SECTIONS = {
     "keras": ("in_keras", (1, 2)),
     "tensorflow": ("in_tensorflow", (1, 2)),
     "tool": ("tool", (1,)),
+    "training": ("training", (1,)),
     "growth": ("growth", (1,)),
 }
 THREAD_SETTINGS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")

@@ -1,13 +1,5 @@
-"""What the training layers and recalibration cost, in interleaved CPU time on one thread.
+"""What the training layers and recalibration cost, in interleaved CPU time."""
 
-python -m benchmarks.statistics [layers] [recalibration] [streaming]
-"""
-
-import os
-
-os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1", TF_CPP_MIN_LOG_LEVEL="2")
-
-import sys
 import time
 from functools import partial
 from itertools import chain
@@ -86,16 +78,18 @@ def keras_step(model, shape):
 
 
 def layers():
-    print("Forward and backward, over the native layer's time")
+    """Forward and backward, over the native layer's time."""
+
+    def row(name, shape, in_torch, in_keras, rounds):
+        native = nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d
+        torch_steps = (torch_step(in_torch(norm), shape) for norm in (TorchBatchNorm, native))
+        keras_steps = (keras_step(in_keras(norm), shape) for norm in (KerasBatchNorm, keras.layers.BatchNormalization))
+        return {"Model": name, "PyTorch": ratio(*torch_steps, rounds), "Keras": ratio(*keras_steps, rounds)}
+
+    yield row("a six-layer convnet, batches of 32", (32, 3, SIZE, SIZE), torch_net, keras_net, 40)
     for shape in ((32, 64, 32, 32), (256, 1024), (32, 64)):
-        native = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(shape[1])
-        in_torch = ratio(torch_step(TorchBatchNorm(shape[1]), shape), torch_step(native, shape), 200)
-        in_keras = ratio(keras_step(KerasBatchNorm(), shape), keras_step(keras.layers.BatchNormalization(), shape), 200)
-        print(f"  the layer alone on {shape}: PyTorch {in_torch:.3f}, Keras {in_keras:.3f}")
-    shape = (32, 3, SIZE, SIZE)
-    in_torch = ratio(torch_step(torch_net(TorchBatchNorm), shape), torch_step(torch_net(), shape), 40)
-    in_keras = ratio(keras_step(keras_net(KerasBatchNorm), shape), keras_step(keras_net(), shape), 40)
-    print(f"  a six-layer convnet, batches of 32: PyTorch {in_torch:.3f}, Keras {in_keras:.3f}")
+        name = f"the layer alone, on {'x'.join(map(str, shape))}"
+        yield row(name, shape, lambda norm, width=shape[1]: norm(width), lambda norm: norm(), 200)
 
 
 def torch_runtimes(module, x):
@@ -118,7 +112,7 @@ def keras_runtimes(x):
 
 
 def recalibration():
-    print("Recalibrating, over the time of one inference pass in the same batches")
+    """The whole call, over the time of one inference pass in the same batches."""
     x = images(1024)
     dense = [nn.Linear(256, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 256), nn.BatchNorm1d(256), nn.ReLU()]
     large = x[::32].repeat(7, 2).repeat(7, 3)
@@ -128,11 +122,13 @@ def recalibration():
         "two dense layers, 12,288 rows": (torch_runtimes(nn.Sequential(*dense).eval(), x.reshape(-1, 256)), (64,)),
     }
     for net, (runtimes, sizes) in nets.items():
+        blank = dict.fromkeys(("PyTorch", "ONNX", "Keras", "TensorFlow"), "")
+        rows = [{"Model and data": net, "Batch": size, **blank} for size in sizes]
         for name, model, data, infer in runtimes:
-            for size in sizes:
-                batches = np.split(data, len(data) // size)
-                cost = ratio(partial(bnfold.recalibrate, model, batches), partial(each, infer, batches), 3)
-                print(f"  {net}, {name}, batches of {size}: {cost:.2f}")
+            for row in rows:
+                batches = np.split(data, len(data) // row["Batch"])
+                row[name] = ratio(partial(bnfold.recalibrate, model, batches), partial(each, infer, batches), 3)
+        yield from rows
 
 
 def each(call, batches):
@@ -141,16 +137,21 @@ def each(call, batches):
 
 
 def streaming():
-    print("2,048 sorted images, whose run in one batch takes 1 GiB")
+    """2,048 sorted images, whose run in one batch takes 1 GiB."""
     model, batches = torch_net(), np.split(images(2048), 64)
     truth = bnfold.recalibrate(model, batches)[0][1::3]
-    for options in ({"memory": 128 << 20}, {"memory": 32 << 20}, {"memory": 32 << 20, "exact": True}):
-        fresh, report = bnfold.recalibrate(model, batches, **options)
+    for mebibytes, exact in ((128, False), (32, False), (32, True)):
+        fresh, report = bnfold.recalibrate(model, batches, memory=mebibytes << 20, exact=exact)
         error = max((a.running_var / b.running_var - 1).abs().max() for a, b in zip(fresh[1::3], truth, strict=True))
-        print(f"  {options}: {report.passes} passes, residual {report.residual:.1e}, worst variance off by {error:.1e}")
+        yield {
+            "Budget": f"{mebibytes} MiB" + ", `exact=True`" * exact,
+            "Passes": report.passes,
+            "Residual": f"{report.residual:.1e}",
+            "Worst variance, against the exact result": f"{error:.1e}",
+        }
 
 
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (layers, recalibration, streaming)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+def measure(threads, wanted):
+    for table in (layers, recalibration, streaming):
+        if wanted(table.__name__):
+            yield from ({"table": table.__name__, **row} for row in table())
