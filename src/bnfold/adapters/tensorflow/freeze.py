@@ -142,10 +142,33 @@ class _Pins:
                 continue
             (off, when_off), (on, when_on) = mode.trials(flag, self._census)
             if when_off.is_inference_beside(when_on) or when_on.is_inference_beside(when_off):
-                value = off if when_off.is_inference_beside(when_on) else on
+                is_off = when_off.is_inference_beside(when_on)
+                value, chosen, training = (off, when_off, when_on) if is_off else (on, when_on, when_off)
+                if value.dtype != bool:
+                    self._check_only_a_flag(flag, value, chosen, training)
                 self._pin(flag.name, value, f"The mode flag {flag.name} was pinned to {value}, and removed.")
             elif when_off.noise_sources != when_on.noise_sources:
-                self._pin_to_default(flag)
+                self._settle_noise_flag(flag, off if when_off.noise_sources < when_on.noise_sources else on)
+
+    def _check_only_a_flag(self, flag: Operation, value: Array, chosen: mode.Census, training: mode.Census) -> None:
+        """A number has more values than two, so it may be computed with, or choose among several inference passes."""
+        third = self._census({flag.name: np.array(2, value.dtype)})
+        if flag.name in chosen.nodes or (third.is_inference_beside(training) and third.nodes != chosen.nodes):
+            raise InputError(
+                f"the input {flag.name!r} chooses between training and inference, but that does not settle its "
+                f"value; give it with --feed {flag.name}=VALUE ({value} is one that reads the stored statistics)"
+            )
+
+    def _settle_noise_flag(self, flag: Operation, quiet: Array) -> None:
+        """Pinning a default that leaves dropout on would take away the only way to turn it off."""
+        default = self._default(flag)
+        if default is not None and np.array_equal(default, quiet):
+            self._pin_to_default(flag)
+        elif flag.kind in INPUTS:
+            self.notes.append(
+                f"{flag.name} turns dropout or other noise on and off, and stays an input; "
+                f"--feed {flag.name}={quiet} removes both."
+            )
 
     def find_dropout_rates(self) -> None:
         for rate in dropout.rates(self.flat.needed_by(self._roots), self.flat.constants):
@@ -155,11 +178,14 @@ class _Pins:
                     f"--feed {rate.name}=VALUE (1 for a share to keep, 0 for a share to drop)"
                 )
 
-    def _pin_to_default(self, operation: Operation) -> bool:
+    def _default(self, operation: Operation) -> Array | None:
         if operation.kind != "PlaceholderWithDefault":
-            return False
+            return None
         flat = flatten(self._given, self._library, [operation.name], {**self._model.variables, **self.values})
-        if (value := flat.constants.get(flat.operations[operation.name].inputs[0])) is None:
+        return flat.constants.get(flat.operations[operation.name].inputs[0])
+
+    def _pin_to_default(self, operation: Operation) -> bool:
+        if (value := self._default(operation)) is None:
             return False
         self._pin(operation.name, value, f"{operation.name} was pinned to its default, {value}, and removed.")
         return True

@@ -32,21 +32,25 @@ _LOGIC = IDENTITIES | {
 class Census:
     """What runs in a graph."""
 
-    on_stored_statistics: int
+    on_stored_statistics: frozenset[str]
     on_batch_statistics: int
     noise_sources: int
+    nodes: frozenset[str]
 
     @classmethod
     def of(cls, operations: Operations, constants: Constants) -> Census:
         return cls(
-            sum(uses_stored_statistics(operation, constants) for operation in operations.values()),
+            frozenset(name for name, operation in operations.items() if uses_stored_statistics(operation, constants)),
             sum(uses_batch_statistics(operation, operations, constants) for operation in operations.values()),
             sum(operation.kind in UNIFORM for operation in operations.values()),
+            frozenset(operations),
         )
 
     def is_inference_beside(self, other: Census) -> bool:
-        # Batch renormalisation reads the stored statistics in training too.
-        reads_stored = self.on_stored_statistics >= max(other.on_stored_statistics, 1)
+        """Stored statistics must take the place of the batch's: an input may also just turn a normalisation off."""
+        # Batch renormalisation reads the stored statistics in training too, so their number may not grow.
+        mine, theirs = self.on_stored_statistics, other.on_stored_statistics
+        reads_stored = len(mine) >= len(theirs) and not mine <= theirs
         return reads_stored and self.on_batch_statistics < other.on_batch_statistics
 
 
