@@ -52,8 +52,17 @@ def exported(tmp_path_factory):
 
 
 def test_a_keras_3_export_with_a_loop_keeps_both_signatures(exported, tmp_path):
-    folded_copy(exported, tmp_path / "folded", removed=8)
+    report = folded_copy(exported, tmp_path / "folded", removed=4)
+    assert [len(entry.into) for entry in report.removed] == [1] * 4
     assert_same_signatures(exported, tmp_path / "folded", serve={"image": X}, serving_default={"image": X})
+
+
+def test_two_signatures_share_a_kernel_that_each_of_them_reshapes(tmp_path):
+    model = keras.Sequential([keras.Input((8, 3)), keras.layers.Conv1D(4, 3), keras.layers.BatchNormalization()])
+    model.export(tmp_path / "exported", verbose=False)
+    folded, _ = bnfold.fold(bnfold.load(tmp_path / "exported"))
+    first, second = (node.input[1] for node in folded.graph_def.node if node.op == "Conv2D")
+    assert first == second
 
 
 def test_a_result_converts_to_tensorflow_lite(tmp_path):
@@ -98,7 +107,7 @@ def test_assets_and_tables_survive(tagger, tmp_path):
     calls = {"words": {"words": tf.constant(["three", "other", "one"])}, "ids": {"ids": tf.constant([1, 2], tf.int64)}}
     folded, report = bnfold.fold(bnfold.load(tagger), {"words": ["one", "two"], "ids": [0, 1]})
     bnfold.save(folded, tmp_path / "folded")
-    assert (len(report.removed), report.verification.inputs > 0) == (2, True)
+    assert (len(report.removed), report.verification.inputs > 0) == (1, True)
     assert (tmp_path / "folded" / "assets.extra" / "warmup").read_text() == "requests"
     assert_same_signatures(tagger, tmp_path / "folded", **calls)
     with tf.Graph().as_default(), v1.Session() as session:
@@ -109,8 +118,11 @@ def test_assets_and_tables_survive(tagger, tmp_path):
 
 
 def test_a_model_can_replace_the_folder_that_it_came_from(tagger, tmp_path):
+    (tagger / "assets.extra").mkdir()
+    (tagger / "assets.extra" / "warmup").write_text("requests")
     shutil.copytree(tagger, tmp_path / "copy")
-    folded_copy(tagger, tagger, removed=2)
+    folded_copy(tagger, tagger, removed=1)
+    assert (tagger / "assets.extra" / "warmup").read_text() == "requests"
     calls = {"words": {"words": tf.constant(["two"])}, "ids": {"ids": tf.constant([1], tf.int64)}}
     assert_same_signatures(tmp_path / "copy", tagger, **calls)
 

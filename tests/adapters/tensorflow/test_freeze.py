@@ -117,6 +117,90 @@ def test_a_norm_in_a_branch_chosen_at_run_time_is_reported(control_flow):
     assert "chosen at run time" in fold(body, removed=0, kept=1)[1].kept[0].reason
 
 
+@pytest.mark.parametrize("place", ["branch", "loop", "branch in a loop"])
+def test_a_hand_built_norm_in_control_flow_is_reported(control_flow, live, place):
+    def body(b):
+        x, (mean, variance, gamma, beta) = dense(b), b.statistics(4)
+
+        def norm(h):
+            with tf.name_scope("norm"):
+                return tf.nn.batch_normalization(h, mean, variance, beta, gamma, 1e-3)
+
+        def branch(h):
+            return tf.cond(tf.reduce_mean(h) > 0, lambda: norm(h), lambda: h)
+
+        if place == "branch":
+            return branch(x)
+        step = norm if place == "loop" else branch
+        return tf.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, step(h)), (0, x))[1]
+
+    with live(body) as session:
+        folded, report = bnfold.fold(session, outputs="y")
+        [kept] = report.kept
+        assert kept.name.endswith("/norm")
+        assert "in a loop, or in a branch" in kept.reason
+        assert_close([folded.run("y:0", {"x:0": X})], [session.run("y:0", {"x:0": X})])
+
+
+def test_a_root_of_a_loops_own_state_is_no_norm(control_flow):
+    def body(b):
+        step = lambda i, h, total: (i + 1, h / tf.sqrt(total + 1e-3), total + tf.reduce_max(h * h, 0))  # noqa: E731
+        return tf.while_loop(lambda i, h, total: i < 3, step, (0, dense(b), tf.ones(4)))[1]
+
+    fold(body, removed=0)
+
+
+def test_an_input_that_only_turns_a_normalisation_off_is_no_mode_flag(control_flow):
+    def body(b):
+        x = b.norm(dense(b))
+        standardised = lambda: tf.nn.batch_normalization(x, *tf.nn.moments(x, [0]), None, None, 1e-3)  # noqa: E731
+        return tf.cond(v1.placeholder(tf.bool, (), "standardise"), standardised, lambda: x)
+
+    folded, _ = bnfold.fold(original := build(body))
+    assert "standardise" in placeholders(folded)
+    for value in (False, True):
+        assert_same(original, folded, free={"standardise": value})
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda x, step: x / tf.cast(step + 1, tf.float32), lambda x, step: tf.cond(step > 1, lambda: -x, lambda: x)],
+    ids=["as a number", "for a third branch"],
+)
+def test_a_number_that_is_more_than_a_mode_flag_is_asked_for(control_flow, use):
+    def body(b):
+        step = v1.placeholder(tf.int32, (), "step")
+        return use(switched_norm(b, dense(b), tf.equal(step, 0)), step)
+
+    with pytest.raises(bnfold.InputError, match="--feed step=VALUE"):
+        bnfold.fold(original := build(body))
+    folded, report = bnfold.fold(original, feed={"step": 2})
+    assert len(report.removed) == 1
+    assert_same(original, folded, pinned={"step": 2})
+
+
+@pytest.mark.parametrize("default", [False, True])
+def test_a_flag_for_dropout_alone_is_pinned_only_if_its_default_turns_it_off(control_flow, default):
+    def body(b):
+        x = b.norm(dense(b))
+        return tf.cond(v1.placeholder_with_default(default, (), "flag"), lambda: tf.nn.dropout(x, 0.5), lambda: x)
+
+    folded, _ = bnfold.fold(original := build(body))
+    assert ("flag" in placeholders(folded)) == default
+    assert_same(original, folded, pinned={"flag": False}, free={"flag": False} if default else {})
+
+
+def test_a_fused_norm_whose_variables_enter_a_branch_is_said_to_lie_there(control_flow, live):
+    def body(b):
+        x, (mean, variance, gamma, beta) = b.conv(b.input(3), 4), b.statistics(4)
+        norm = lambda: v1.nn.fused_batch_norm(x, gamma, beta, mean, variance, is_training=False)[0]  # noqa: E731
+        return tf.cond(tf.reduce_mean(x) > 0, norm, lambda: x)
+
+    with live(body) as session:
+        [kept] = bnfold.fold(session, outputs="y")[1].kept
+    assert "chosen at run time" in kept.reason
+
+
 def test_a_layer_and_its_norm_inside_a_switched_branch_stay_right(control_flow):
     def body(b):
         x = b.input(4, ())

@@ -20,6 +20,7 @@ _RESHAPES = IDENTITIES | {"Reshape", "Squeeze", "ExpandDims", "Cast"}
 _OWN_SCOPES = re.compile(
     r"(/(cond|batchnorm|FusedBatchNorm(V\d)?|BatchNormWithGlobalNormalization)(_\d+)?(_folded)?)+$"
 )
+_CALL_SCOPES = re.compile(r"(?<![^/])(Stateful)?PartitionedCall(_\d+)?/")
 
 
 def parameters(operation: Operation) -> tuple[str, ...]:
@@ -82,4 +83,15 @@ def candidate_names(members: Sequence[str]) -> list[str]:
     scope = last.rpartition("/")[0]
     is_scoped = len(members) > 1 and scope and all(name.startswith(f"{scope}/") for name in members)
     full = scope if is_scoped else last
-    return [_OWN_SCOPES.sub("", full), full, last]
+    plain = without_calls(full)
+    return [_OWN_SCOPES.sub("", plain), plain, _OWN_SCOPES.sub("", full), full, last]
+
+
+def without_calls(name: str) -> str:
+    """The name that a node has in every inlined copy of its function, such as one for each signature."""
+    return _CALL_SCOPES.sub("", name)
+
+
+def telling_name(operation: Operation) -> str:
+    """What stands for the batch norm that a native op is, or that a root belongs to."""
+    return (operation.name.rpartition("/")[0] if operation.kind in ROOTS else "") or operation.name

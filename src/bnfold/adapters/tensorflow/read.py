@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bnfold.adapters.tensorflow import handbuilt, norms
+from bnfold.adapters.tensorflow import enclosed, handbuilt, norms
 from bnfold.adapters.tensorflow.constants import IDENTITIES, Constants
 from bnfold.adapters.tensorflow.dropout import UNIFORM
 from bnfold.adapters.tensorflow.freeze import Frozen
@@ -17,14 +17,16 @@ from bnfold.adapters.tensorflow.operations import Operation, Ref, output_count
 from bnfold.adapters.tensorflow.shapes import SHAPE_READERS, Spec
 from bnfold.adapters.tensorflow.site import FLOATS, Reading, Surroundings, Unknown, require
 from bnfold.adapters.tensorflow.translate import translate
-from bnfold.graph import Affine, Costs, Graph, Leaky, Node, Opaque, Refusal, Role, Tensor
+from bnfold.graph import Affine, Costs, Graph, Leaky, Linear, Node, Opaque, Refusal, Role, Tensor
 
 # Measured on one thread, against the batch norm and ReLU: a Maximum alone runs 1.01 to 1.13 times as fast, and a
 # Maximum with a Minimum 0.91 to 1.03.
 COSTS = Costs(one_sided_clamp_pays=True, two_sided_clamp_pays=False)
 
 _OUTPUT = "is an output of the model"
-_IN_CONTROL_FLOW = "lies in a loop, or in a branch that is chosen at run time"
+_IN_CONTROL_FLOW = Refusal(
+    "it lies in a loop, or in a branch that is chosen at run time", "if an input chooses the branch, pin it with --feed"
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _Reader:
         self._ports: dict[str, set[int]] = defaultdict(set)
         for ref in (*self._around.readers, *frozen.outputs):
             self._ports[ref.node].add(ref.port)
+        self._gated = enclosed.gated(frozen.operations)
         self._loop_depths: dict[str, int] = {}
         self._awaited: dict[str, tuple[str, ...]] = {}
         """Control edges, with those of its constants: Python often puts them there, and edits replace them."""
@@ -82,8 +85,8 @@ class _Reader:
         for ref in self._frozen.outputs:
             if ref in self._tensors:
                 self._tensors[ref].pinned = Refusal(f"{ref} {_OUTPUT}")
+        self._list_enclosed_norms()
         self._name_norms()
-        self._list_norms_in_functions()
         return self._graph
 
     def _composites(self) -> tuple[dict[str, Reading], set[str]]:
@@ -162,7 +165,8 @@ class _Reader:
             ]
             controls = tuple(dict.fromkeys(name for member in members for name in self._awaited.get(member, ())))
             source = Source(replace(operation, controls=controls) if controls else operation, detail)
-            node = self._graph.add(operation.name, operation.kind, reading.op, inputs, [output], source=source)
+            name = norms.without_calls(operation.name) if isinstance(reading.op, Linear) else operation.name
+            node = self._graph.add(name, operation.kind, reading.op, inputs, [output], source=source)
             if isinstance(reading.op, Affine) and reading.op.role is Role.NORM:
                 self._norms.append((norms.candidate_names(members), node))
                 if not reading.detail:  # The op accepts no other shape, whatever its input declares.
@@ -177,8 +181,7 @@ class _Reader:
             operation.name, operation.kind, Opaque(), inputs, outputs, locked=refusal, source=Source(operation)
         )
         if why := self._why_unreadable(operation):
-            scope = operation.name.rpartition("/")[0] if operation.kind in norms.ROOTS else ""
-            self._norms.append((norms.candidate_names([scope or operation.name]), why))
+            self._norms.append((norms.candidate_names([norms.telling_name(operation)]), why))
 
     def _why_unreadable(self, operation: Operation) -> Refusal | None:
         """For a batch norm that is no affine op; None for anything else."""
@@ -188,31 +191,42 @@ class _Reader:
             )
         if operation.kind != norms.GLOBAL and (operation.kind not in norms.FUSED or operation["is_training"]):
             return None
-        if self._loop_depths[operation.name] or any(self._is_switched(ref) for ref in operation.inputs[1:]):
-            return Refusal(f"it {_IN_CONTROL_FLOW}", "pin the input that chooses with --feed")
+        if self._loop_depths[operation.name] or any(ref.node in self._gated for ref in operation.inputs[1:]):
+            return _IN_CONTROL_FLOW
         if all(ref in self._around.constants for ref in operation.inputs[1:]):
             return Refusal("its other outputs are read too")
         return Refusal("its parameters are not constants")
 
-    def _is_switched(self, ref: Ref) -> bool:
-        return self._frozen.operations[ref.node].kind in ("Switch", "Merge")
+    def _list_enclosed_norms(self) -> None:
+        operations = self._frozen.operations
+        invariant = enclosed.invariants(operations)
+        roots = [
+            root
+            for name, root in enclosed.scalings(operations, invariant).items()
+            if self._loop_depths[name]
+            or any(ref.node in invariant and ref.node in self._gated for ref in operations[name].inputs)
+        ]
+        names = [norms.telling_name(operations[root]) for root in dict.fromkeys(roots)]
+        names += dict.fromkeys(enclosed.in_functions(operations, invariant, self._frozen.library))
+        self._norms += [(norms.candidate_names([name]), _IN_CONTROL_FLOW) for name in names]
 
     def _name_norms(self) -> None:
-        uses = Counter(name for candidates, _ in self._norms for name in set(candidates))
+        """Copies of one batch norm, as in two signatures, share a name, so that the report lists it once."""
+        claims: dict[str, set[Hashable]] = defaultdict(set)
         for candidates, norm in self._norms:
-            name = next((name for name in candidates if uses[name] == 1), candidates[-1])
+            values = _fingerprint(norm) if isinstance(norm, Node) else None
+            for name in candidates:
+                claims[name].add((norms.without_calls(candidates[-1]), values))
+        unreadable = {}
+        for candidates, norm in self._norms:
+            name = next((name for name in candidates if len(claims[name]) == 1), candidates[-1])
             if isinstance(norm, Node):
                 norm.name = name
             else:
-                self._graph.unreadable.append((name, norm))
+                unreadable[name] = norm
+        self._graph.unreadable += unreadable.items()
 
-    def _list_norms_in_functions(self) -> None:
-        library = self._frozen.library
-        for caller in self._frozen.operations.values():
-            names = [
-                f"{caller.name}/{norms.candidate_names([operation.name])[0]}"
-                for function in library.reachable([caller])
-                for operation in library.body(function).operations.values()
-                if operation.kind in norms.FUSED or operation.kind == norms.GLOBAL
-            ]
-            self._graph.unreadable += [(name, Refusal(f"it {_IN_CONTROL_FLOW}")) for name in dict.fromkeys(names)]
+
+def _fingerprint(norm: Node) -> bytes:
+    assert isinstance(norm.op, Affine)
+    return norm.op.scale.tobytes() + norm.op.shift.tobytes()

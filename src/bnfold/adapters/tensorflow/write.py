@@ -39,6 +39,7 @@ class _Writer:
         self.operations = dict(operations)
         self._names = Names(operations)
         self._kernels: dict[Callable[[], Array], Ref] = {}
+        self._kernels_by_name: dict[str, Ref] = {}
 
     def weights(self, node: Node, weights: NewWeights) -> None:
         assert isinstance(node.op, Linear)
@@ -46,7 +47,7 @@ class _Writer:
         storage: Storage = node.source.detail
         if weights.kernel:
             if weights.kernel not in self._kernels:
-                self._kernels[weights.kernel] = self._constant(node, "kernel", storage.stored(weights.kernel()))
+                self._kernels[weights.kernel] = self._kernel(node, storage.stored(weights.kernel()))
             inputs = list(operation.inputs)
             inputs[storage.position] = self._kernels[weights.kernel]
             operation = replace(operation, inputs=tuple(inputs))
@@ -62,6 +63,15 @@ class _Writer:
             self._finish(node, "BiasAdd", product, self._constant(node, "bias", weights.bias), **layout)
         else:
             self._finish(node, "Add", product, self._constant(node, "bias", weights.bias[:, None]))
+
+    def _kernel(self, node: Node, array: Array) -> Ref:
+        """Each signature has its own copy of a layer. Those that come out equal share their weights, as before."""
+        if twin := self._kernels_by_name.get(node.name):
+            stored = self.operations[twin.node].array
+            if stored is not None and stored.dtype == node.output.dtype and np.array_equal(stored, array):
+                return twin
+        self._kernels_by_name[node.name] = self._constant(node, "kernel", array)
+        return self._kernels_by_name[node.name]
 
     def _padded_apart(self, node: Node, conv: Operation) -> Operation:
         """Grappler aborts the process when it fuses a bias into a depthwise conv that has explicit padding."""
