@@ -1,12 +1,16 @@
 """The `bnfold` command: a thin shell around the public API."""
 
 import atexit
+import ctypes
 import gc
 import os
 import signal
 import sys
 
 from bnfold.cli.commands import app
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def main() -> None:
@@ -15,6 +19,10 @@ def main() -> None:
     atexit.register(lambda: os._exit(status))
     # Importing a framework makes a million objects that never become garbage.
     gc.set_threshold(100_000)
+    # Reuse freed tensors: glibc would hand their pages back, and fault them in again on every run of a model.
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
     # As an exception, a kill unwinds the stack, which removes any draft.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
