@@ -11,6 +11,7 @@ from typing import Any
 
 from bnfold import progress
 from bnfold.adapters import adapter, framework_of
+from bnfold.adapters.protocol import LFS_POINTER
 from bnfold.errors import Error, InputError
 from bnfold.staging import check_destination, staged
 
@@ -29,8 +30,7 @@ _OUTPUTS = {
 _OTHER_FORMATS = (".tflite", ".ort", ".safetensors", ".pt2", ".ckpt", ".json", ".html", ".npy", ".npz", ".zip")
 _CHECKPOINT_FILE = re.compile(r"checkpoint|.+\.(meta|index|data-\d+-of-\d+)", re.IGNORECASE)
 _SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
-_SAVED_MODEL_PARTS = _SAVED_MODEL_FILES | {"variables", "assets", "fingerprint.pb", "keras_metadata.pb"}
-_LFS_POINTER = b"version https://git-lfs."
+_SAVED_MODEL_PARTS = _SAVED_MODEL_FILES | {"variables", "assets", "assets.extra", "fingerprint.pb", "keras_metadata.pb"}
 _TORCH_ADVICE = """a PyTorch file is a pickle, which can run code and needs the model's classes, so fold it in Python:
 
     model = ...  # Build your model and load its weights.
@@ -61,7 +61,11 @@ def framework_at(path: Path) -> str:
     """The framework of the model at `path`, found without importing it."""
     with naming(path):
         if path.is_dir():
-            _check_tensorflow_parts([*path.iterdir(), *path.glob("variables/*")])
+            parts = sorted(path.iterdir())
+            others = [part for part in parts if _framework_by_suffix(part) in ("onnx", "keras")]
+            if others and not any(map(_is_tensorflow_part, parts)):
+                raise InputError(f"this is a folder; give the model's own file, such as {others[0]}")
+            _check_tensorflow_parts([*parts, *path.glob("variables/*")])
             return "tensorflow"
         if not path.exists() and any(Path(f"{path}{suffix}").is_file() for suffix in (".meta", ".index")):
             _check_tensorflow_parts([part for part in path.parent.iterdir() if part.stem == path.name])
@@ -86,10 +90,10 @@ def check_input(path: Path) -> None:
         if not path.is_file():
             raise InputError("not a regular file")
         with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
+            start = file.read(len(LFS_POINTER))
         if not start:
             raise InputError("the file is empty; download or export it again")
-        if start == _LFS_POINTER:
+        if start == LFS_POINTER:
             raise InputError("this is a Git LFS pointer, not the data; run git lfs pull in its repository")
 
 
@@ -148,9 +152,12 @@ def _framework_by_suffix(path: Path) -> str | None:
     return next((name for name, suffixes in _SUFFIXES.items() if path.suffix.lower() in suffixes), None)
 
 
+def _is_tensorflow_part(part: Path) -> bool:
+    return part.name in _SAVED_MODEL_FILES or bool(_CHECKPOINT_FILE.fullmatch(part.name))
+
+
 def _check_tensorflow_parts(parts: list[Path]) -> None:
     for part in parts:
         # A model with no variables has an empty data file.
-        is_model_file = part.name in _SAVED_MODEL_FILES or _CHECKPOINT_FILE.fullmatch(part.name)
-        if is_model_file and part.is_file() and part.stat().st_size:
+        if _is_tensorflow_part(part) and part.is_file() and part.stat().st_size:
             check_input(part)

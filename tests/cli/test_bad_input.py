@@ -45,6 +45,12 @@ def test_a_bad_second_model_is_the_one_named(refuses):
     assert "b.onnx" in message and "model.onnx" not in message
 
 
+def test_a_folder_given_for_the_model_in_it(refuses):
+    Path("export").mkdir()
+    shutil.copy("model.onnx", "export")
+    assert "such as export/model.onnx" in refuses("fold", "export", "-o", "fast.onnx")
+
+
 def test_a_pipe_is_not_waited_for(refuses):
     os.mkfifo("pipe.onnx")
     assert "pipe.onnx: not a regular file" in refuses("inspect", "pipe.onnx")
@@ -88,6 +94,17 @@ def test_external_data_outside_the_models_folder(refuses, absolute):
     Path("inner/model.onnx").write_bytes(model.SerializeToString())
     message = refuses("fold", "inner/model.onnx", "-o", "fast.onnx")
     assert "inner/model.onnx" in message and "outside" in message
+
+
+def test_external_data_that_is_an_lfs_pointer(refuses):
+    save_with_external_data(residual_net(), Path("model.onnx"), "weights.bin")
+    Path("weights.bin").write_text(POINTER)
+    assert "'weights.bin' is a Git LFS pointer" in refuses(*FOLD)
+
+
+def test_a_sample_of_nan_is_blamed_and_not_the_weights(refuses):
+    np.save("x.npy", images() * np.nan)
+    assert "x.npy: the sample for 'image' holds NaN" in refuses(*FOLD, "--sample", "x.npy")
 
 
 def test_a_sample_of_the_wrong_shape(refuses):

@@ -11,6 +11,8 @@ import numpy as np
 
 from bnfold.graph import Array, Edits, Graph, Shape, Tensor
 
+LFS_POINTER = b"version https://git-lfs."
+"""How a file starts whose data was never fetched."""
 LONG_BATCH = 4096
 """Where a model declares a longer batch, the core first tries its runner on this many rows."""
 

@@ -173,6 +173,9 @@ def _baseline(reference: Reference, run: Run, coarsest: float) -> Baseline:
         raise InputError("the model returns no tensor to compare")
     sound = [(sample, values) for sample, values in runs if not _outputs_with_nan(values)]
     if not sound:
+        for name, array in runs[0][0].arrays.items():
+            if is_float(array.dtype) and not np.isfinite(array).all():
+                raise InputError(f"the sample for {name!r} holds NaN or infinity as {array.dtype}; give a finite one")
         raise InputError(
             f"the original gives NaN in {_outputs_with_nan(runs[0][1])[0]!r} on every input tried, so nothing can be "
             "compared: check its weights and statistics with inspect, or give a real input with --sample"

@@ -15,6 +15,7 @@ from onnx import GraphProto, ModelProto
 from bnfold.adapters.onnx.flatten import flatten
 from bnfold.adapters.onnx.protos import all_tensors, copy_fields
 from bnfold.adapters.onnx.weights import ExternalModel, Weights, byte_count, point, stubs, where
+from bnfold.adapters.protocol import LFS_POINTER
 from bnfold.errors import InputError
 from bnfold.graph import Array
 
@@ -30,7 +31,7 @@ def load(path: Path, *, trust_code: bool) -> ModelProto | ExternalModel:
     if path.stat().st_size > _PROTOBUF_BYTES:
         raise InputError(f"{path} is above 2 GB, which no ONNX file can be; export it with external data")
     try:
-        model = ModelProto.FromString(path.read_bytes())
+        model = ModelProto.FromString(_contents(path).data)
     except DecodeError as error:
         raise InputError(
             f"{path} is truncated, nested too deeply or not an ONNX model; download or export it again"
@@ -63,6 +64,13 @@ def _data_file(model: Path, location: str) -> Array:
         )
     if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         raise InputError(f"{model} has external data in {location!r}, which is missing; put that file beside it")
+    data = _contents(file)
+    if data[: len(LFS_POINTER)].tobytes() == LFS_POINTER:
+        raise InputError(f"{model}: its data file {location!r} is a Git LFS pointer; run git lfs pull")
+    return data
+
+
+def _contents(file: Path) -> Array:
     if file.stat().st_size < _MAPPED_FROM_BYTES:
         return np.fromfile(file, np.uint8)
     return np.asarray(np.memmap(file, np.uint8, "r"))
