@@ -9,9 +9,11 @@ import pytest
 from onnx import AttributeProto, helper
 
 import bnfold
-from bnfold.adapters.onnx import ExternalModel, files
+from bnfold.adapters.onnx import ExternalModel, files, open_model
 from bnfold.adapters.onnx.protos import all_graphs, all_tensors
-from tests.adapters.onnx.building import Net, assert_same, count, nodes_of, noise
+from bnfold.adapters.protocol import Request
+from bnfold.plan import plan
+from tests.adapters.onnx.building import Net, assert_same, count, nodes_of, noise, run
 
 
 def sample_model(constants="initializers"):
@@ -201,6 +203,44 @@ def mutate_fields(model, rng):
         ]
     )()
     return model.SerializeToString()
+
+
+def test_random_bytes_as_weights_fail_verification_only_where_the_results_really_differ():
+    """Near 1e30, a last bit decides what Sin gives, or whether a sum overflows."""
+    outcomes = collections.Counter()
+    for seed in range(80):
+        rng, model = random.Random(seed), sample_model()
+        tensor = rng.choice(list(all_tensors(model)))
+        tensor.raw_data = rng.randbytes(len(tensor.raw_data))
+        try:
+            folded, outcome = bnfold.fold(model)[0], "same"
+        except bnfold.InputError:
+            continue
+        except bnfold.VerificationError:
+            subject = open_model(model, Request())
+            folded, outcome = subject.write(plan(subject.read([])).edits).model, "different"
+        outcomes[outcome] += 1
+        if outcome == "different":
+            assert gap(model, folded) > 1e-4, seed
+        else:
+            # Unless the original itself is as far off when its input moves by a few last bits.
+            assert gap(model, folded) < 1e-4 + 100 * gap(model, model, 1 + 1e-6), seed
+    assert min(outcomes["same"], outcomes["different"]) > 5
+
+
+def gap(model, other, gain=1):
+    """The largest relative difference on either branch; 1 where just one of the two overflows."""
+    (image, pixels), (flag, _) = noise(model).items()
+    gaps = []
+    for value in (True, False):
+        expected, found = (
+            run(each, {image: pixels * np.float32(factor), flag: np.array(value)})[0].astype(float)
+            for each, factor in ((model, 1), (other, gain))
+        )
+        finite = np.isfinite(expected) & np.isfinite(found)
+        gaps.append(float(not np.array_equal(expected[~finite], found[~finite], equal_nan=True)))
+        gaps.append(np.abs(expected[finite] - found[finite]).max(initial=0) / np.abs(expected[finite]).max(initial=1))
+    return max(gaps)
 
 
 @pytest.mark.parametrize("mutate", [mutate_bytes, mutate_fields])
