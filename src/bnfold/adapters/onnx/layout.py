@@ -39,15 +39,17 @@ def pixel_shuffle(step: Step, after: Shape) -> list[tuple[Reading, Shape]]:
         raise Unknown
     batch, channels, height, width = deep[0], deep[1] // block**2, *deep[2:]
     wide: Shape = (batch, channels, height, block, width, block)
+    order: tuple[int, ...]
     if step.attributes.get("mode") == b"CRD":
         order, narrow = (0, 1, 4, 2, 5, 3), (batch, channels, block, block, height, width)
     else:
         order, narrow = (0, 3, 4, 1, 5, 2), (batch, block, block, channels, height, width)
-    first, second = narrow, wide
+    first: Shape = narrow
+    second = wide
     if step.op == "SpaceToDepth":
         first, second, order = wide, narrow, tuple(np.argsort(order).tolist())
-    ops = [(Reshape(before, first), first), (Transpose(order), second), (Reshape(second, after), after)]
-    return [(Reading(op), shape) for op, shape in ops]
+    readings = Reading(Reshape(before, first)), Reading(Transpose(order)), Reading(Reshape(second, after))
+    return list(zip(readings, (first, second, after), strict=True))
 
 
 def _repeat(step: Step) -> Reading:
