@@ -199,3 +199,96 @@ def test_a_branch_whose_size_is_read_is_not_merged_away():
 @pytest.mark.filterwarnings("ignore")
 def test_a_scripted_part_is_opaque():
     fold(nn.Sequential(conv(), norm(), torch.jit.script(nn.Sequential(conv(), nn.Tanh())), conv(), norm()))
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        " @__import__('functools').lru_cache\n def features(self, x): return self.conv(x)",
+        " @__import__('functools').singledispatchmethod\n def features(self, x): return self.conv(x)",
+        " def _run(self, x, k): return self.conv(x) * k\n features = __import__('functools').partialmethod(_run, k=2)",
+        " @property\n def features(self): return lambda x: self.conv(x)",
+        " def features(self, x): return vars(self)['_modules']['conv'](x)",
+        " def features(self, x, get=__import__('operator').attrgetter): return get('conv')(self)(x)",
+    ],
+)
+def test_a_public_method_in_disguise_keeps_its_result(method):
+    model, x = net(FORWARD + method), image()
+    assert_same(model.features(x), fold(model, kept=1).features(x))
+
+
+def test_a_method_that_collects_weights_keeps_its_result():
+    model = net(f"{FORWARD} def filters(self):\n  found = {{}}\n  found['w'] = self.conv.weight * 1\n  return found")
+    assert_same(model.filters(), fold(model).filters())
+
+
+class Walking(nn.Module):
+    def activations(self, x):
+        return [layer(x) for layer in self.children()]
+
+
+def test_a_method_of_a_base_class_that_names_no_layer_keeps_its_result():
+    model, x = net(FORWARD, Walking), image()
+    assert_same(model.activations(x), fold(model, kept=1).activations(x))
+
+
+def test_a_method_that_a_wrapper_hands_on_keeps_its_result():
+    source = (
+        " def forward(self, x): return self.inner(x)\n def __getattr__(self, name):\n"
+        "  inner = super().__getattr__('inner')\n  return inner if name == 'inner' else getattr(inner, name)"
+    )
+    model = net(source, conv=None, bn=None)
+    model._modules["inner"] = net(f"{FORWARD} def features(self, x): return self.conv(x)")
+    x = image()
+    assert_same(model.features(x), fold(model, kept=1).features(x))
+
+
+RAW = " def forward(self, x):\n  y = self.conv(x)\n  return y if self.raw else self.bn(y)\n"
+
+
+def test_a_flag_that_a_public_method_sets_still_works():
+    model, x = net(f"{RAW} def set_raw(self, raw): self.raw = raw", raw=False), image()
+    folded = fold(model, kept=1)
+    model.set_raw(True)
+    folded.set_raw(True)
+    assert_same(model(x), folded(x))
+
+
+class Switch:
+    def __init__(self, model):
+        self.model = model
+
+    def __enter__(self):
+        self.model.raw = True
+
+    def __exit__(self, *_):
+        self.model.raw = False
+
+
+def test_a_flag_that_a_context_manager_sets_still_works():
+    model = net(f"{RAW} def features(self, x):\n  with self.switch(self): return self(x)", raw=False, switch=Switch)
+    x = image()
+    assert_same(model.features(x), fold(model, kept=1).features(x))
+
+
+BRANCHES = {
+    "other tensor": "a = self.bn(self.conv(x))\nreturn a + self.other(-x if flag else x)",
+    "other inner tensor": "h = x.tanh()\nreturn self.bn(self.conv(h)) + self.other(x if flag else h)",
+    "next turn": "h = x\nfor _ in range(1 + flag): h = (self.bn(self.conv(h)) + self.other(x)).relu()\nreturn h",
+    "written between": "x = x.tanh()\na = self.bn(self.conv(x))\nif flag: x.relu_()\nreturn a + self.other(x)",
+    "input written": "a = self.bn(self.conv(x))\nif flag: x[:, 0] = 0\nreturn a + self.other(x)",
+    "new view written": "x = x.tanh()\na = self.bn(self.conv(x))\nif flag: x[:, :2].zero_()\nreturn a + self.other(x)",
+    "old view written": "x = x.tanh()\nv = x[:, :2]\na = self.bn(self.conv(x))\nif flag: v.zero_()\n"
+    "return a + self.other(x)",
+}
+
+
+@pytest.mark.parametrize("body", BRANCHES.values(), ids=BRANCHES)
+def test_branches_that_may_get_different_inputs_are_not_merged(body):
+    model, x = with_flag(body), image()
+    assert_same(model(x.clone(), True), fold(model)(x.clone(), True))
+
+
+def test_branches_on_the_models_own_input_are_merged():
+    folded = fold(with_flag("return self.bn(self.conv(x)) + self.other(x)"))
+    assert sum(isinstance(layer, nn.Conv2d) for layer in folded.modules()) == 1

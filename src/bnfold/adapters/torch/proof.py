@@ -44,6 +44,16 @@ class Proof:
             if site not in self.ops_at and any(map(values.sources, operands)):
                 self._unrun.setdefault(site.module, site)
         self._leaks: dict[Source, Refusal | None] = {}
+        self._forks: dict[Value, bool] = {}
+        unrun = (operand for site, given in self._operands.items() if site not in self.ops_at for operand in given)
+        read_unseen = {identity for operand in unrun for identity in values.identities(operand)}
+        places = {site.place for site in self.ops_at}
+        self._written_unseen = {
+            key for key, place in facts.written.items() if key in read_unseen or place not in places
+        }
+        for site, given in reversed(self._operands.items()):  # What a path that no example took makes may be a view.
+            if site not in self.ops_at and Output(site) in self._written_unseen:
+                self._written_unseen.update(*map(values.identities, given[:1]))
 
     def site(self, op: Op) -> Site:
         """Turns that the exploration cannot tell apart, as in a loop over the inputs, share one site."""
@@ -89,6 +99,24 @@ class Proof:
         operands = self._operands.get(site, [])
         operand = operands[position] if position < len(operands) else None
         return next(iter(operand.sources)) if isinstance(operand, Open) and len(operand.sources) == 1 else None
+
+    def is_fork(self, value: Value) -> bool:
+        """Whether the tensor's readers get one and the same tensor in every call. A merge needs it even if pinned."""
+        if self.trusting or len(value.readers) < 2:
+            return True
+        if value not in self._forks:
+            given = [
+                values.identities(operands[at])
+                if at < len(operands := self._operands.get(self.site(op), []))
+                else set()
+                for op in value.readers
+                for at, each in enumerate(op.inputs)
+                if each is value
+            ]
+            views = {self.source(alias) for alias in value.aliases if alias.producer}
+            is_written = not self._written_unseen.isdisjoint(views.union(*given))
+            self._forks[value] = bool(set.intersection(*given)) and not is_written
+        return self._forks[value]
 
     def open_arguments(self, op: Op) -> set[int | str] | None:
         """Which arguments, besides the first and the tensors, may differ between calls; None if anything may."""

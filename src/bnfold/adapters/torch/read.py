@@ -122,9 +122,24 @@ class Reader:
         node = self.tensors[term].producer
         if node is None or term in self.pinned or len(term.readers) > 1 or isinstance(node.op, Identity):
             return False
-        if _is_measured(term):
+        if _is_measured(term) or not self._has_sure_root(term):
             return False
         return not isinstance(node.op, graph.Linear) or self.editor.is_whole_layer(node.source.ops[0])
+
+    def _has_sure_root(self, value: Value) -> bool:
+        """Where the term's branch parts from others in the recording, it does so in every call."""
+        linear_ops = 0
+        while self.proof.is_fork(value):
+            meaning = value.producer and self.meanings[value.producer]
+            linear_ops += isinstance(meaning, Weighted)
+            if (
+                not value.producer
+                or linear_ops > 1
+                or not isinstance(meaning, Identity | graph.Pad | Affine | Weighted)
+            ):
+                return True
+            value = value.producer.inputs[0]
+        return False
 
     def _add_linear(self, op: Op, weighted: Weighted) -> None:
         slots, is_layer, locked = self.editor.slots(op), self.editor.is_whole_layer(op), None

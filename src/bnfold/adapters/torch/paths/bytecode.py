@@ -106,6 +106,11 @@ def decode(code: CodeType, file: str) -> list[Instruction]:
     ]
 
 
+def assigned_in(code: CodeType) -> set[str]:
+    """The attributes that the code sets."""
+    return {instruction.argument for instruction in decode(code, code.co_filename) if instruction.name == "STORE_ATTR"}
+
+
 def names_in(code: CodeType, *, strings: bool = True) -> set[str]:
     """Every attribute name and string that the code, or a function inside it, mentions."""
     names, pending = set[str](), [code]

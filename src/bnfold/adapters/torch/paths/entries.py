@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Hashable, Iterator, Mapping
+from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -13,8 +15,8 @@ from torch import nn
 from bnfold.adapters.torch.paths import objects
 from bnfold.adapters.torch.paths.bytecode import Place, is_primitive, names_in
 from bnfold.adapters.torch.paths.explorer import Entry, Explorer, Scope
-from bnfold.adapters.torch.paths.facts import Facts, Output, Slot
-from bnfold.adapters.torch.paths.values import ANYTHING, UNKNOWN, Closure, Items, Known, Value, sources
+from bnfold.adapters.torch.paths.facts import Facts
+from bnfold.adapters.torch.paths.values import ANYTHING, UNKNOWN, Closure, Items, Known, Value, leaves, origins, sources
 
 _ANY_KEYWORDS = Items((), UNKNOWN, ())
 _NO_FORWARD = (None, nn.Module.forward)
@@ -35,18 +37,19 @@ def explore(root: nn.Module, recorded: Mapping[Hashable, int]) -> Facts:
 
 
 def _entries(root: nn.Module) -> Iterator[tuple[Known, Place]]:
-    """The call itself, and each public method or property, less those of base classes that know none of the layers."""
+    """The call itself, and each public method or property, less those of a library's bases that know no layer."""
     yield Known(root), Place("", f"{type(root).__name__}.forward", (0,))
     members = {name: (kind, member) for kind in type(root).__mro__[::-1] for name, member in vars(kind).items()}
     functions = {
         name: (kind, function)
         for name, (kind, member) in members.items()
-        if isinstance(function := member.fget if isinstance(member, property) else member, FunctionType)
+        if (function := _function_of(member))
         and not is_primitive(kind.__module__)
         and not kind.__module__.startswith("torch.")
     }
     codes = {name: inspect.unwrap(function).__code__ for name, (_, function) in functions.items()}
     specific = {name for name, (kind, _) in functions.items() if getattr(kind, "forward", None) not in _NO_FORWARD}
+    specific |= {name for name, code in codes.items() if not _is_installed(code.co_filename)}
     # A public method is an entry of its own, so calling one shows nothing new.
     known = {*root._modules, *root._parameters, *root._buffers, *(name for name in specific if not _is_public(name))}
     mentions = {name: names_in(code, strings=False) for name, code in codes.items()}
@@ -58,6 +61,24 @@ def _entries(root: nn.Module) -> Iterator[tuple[Known, Place]]:
     for name, member in vars(root).items():
         if isinstance(member, MethodType | functools.partial) and _is_public(name):
             yield Known(member), Place("", name, (0,))
+    if "__getattr__" in functions:  # A wrapper, through which its parts' methods can be called.
+        for child in root.children():
+            yield from itertools.islice(_entries(child), 1, None)
+
+
+def _function_of(member: Any) -> FunctionType | None:
+    """What runs for a method or property, or for a descriptor such as `cached_property` that holds a function."""
+    if isinstance(member, FunctionType | property):
+        held = [member.fget if isinstance(member, property) else member]
+    elif hasattr(type(member), "__get__") and not isinstance(member, staticmethod | classmethod):
+        held = list(getattr(member, "__dict__", {}).values())
+    else:
+        held = []
+    return next((each for each in held if isinstance(each, FunctionType) and not is_primitive(each.__module__)), None)
+
+
+def _is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def _is_public(name: str) -> bool:
@@ -65,22 +86,28 @@ def _is_public(name: str) -> bool:
 
 
 def _enter(explorer: Explorer, method: Known, place: Place) -> set[Hashable]:
-    """Returns what the method alters. One that runs no layer, like `init_weights`, edits the model and is no call."""
+    """Returns what the method alters. One that runs no layer, like `init_weights`, edits the model and is no call.
+
+    The flags that it sets still count, unless it is a library's: those switch on training aids or swap the head.
+    """
     facts = explorer.facts
     tables: list[dict[Any, Any]] = [facts.sites, facts.exposed, facts.written, facts.touched]
     sizes = [len(table) for table in tables]
     explorer.entry, explorer.scope = Entry(place), Scope("")
     result = explorer.call(method, ANYTHING, _ANY_KEYWORDS)
     explorer.expose(result)
+    for function in [leaf for leaf in leaves(result) if isinstance(leaf, Closure)]:
+        explorer.expose(explorer.call(function, ANYTHING, _ANY_KEYWORDS))
     may_run_layers = explorer.entry.calls_unread_code and not isinstance(result, Known) and _takes_data(method.item)
     if explorer.entry.runs_layers or may_run_layers:
         _run_lost(explorer)
         return explorer.entry.changed
-    if not any(isinstance(source, Output | Slot) for source in sources(result)):
+    is_library = _is_installed(place.file)
+    if not (sources(result) - {None} if is_library else sources(result) or origins(result)):
         for table, size in zip(tables, sizes, strict=True):
             while len(table) > size:
                 table.popitem()
-    return set()
+    return set() if is_library else explorer.entry.switched
 
 
 def _takes_data(method: Any) -> bool:
@@ -113,6 +140,8 @@ def _parts(explorer: Explorer, value: Known) -> Iterator[Value]:
     elif isinstance(item, functools.partial):
         yield from map(Known, (item.func, *item.args, *item.keywords.values()))
     if isinstance(item, nn.Module):
+        for name in explorer.entry.assigned & vars(item).keys():
+            explorer.assign(item, name)
         own = (*item._modules, *item._parameters, *item._buffers, *explorer.methods_of(item))
         reached = [name for name in own if name in names or (name in item._modules and names & _REFLECTION)]
         yield from (objects.attribute(explorer, value, name) for name in reached)

@@ -15,7 +15,7 @@ from torch import nn
 
 from bnfold.adapters.torch.layers import is_recurrent, user_hooks
 from bnfold.adapters.torch.paths import library, objects
-from bnfold.adapters.torch.paths.bytecode import WHOLE_LAYER, Place, Unreadable, is_primitive, names_in
+from bnfold.adapters.torch.paths.bytecode import WHOLE_LAYER, Place, Unreadable, assigned_in, is_primitive, names_in
 from bnfold.adapters.torch.paths.facts import Facts, Output, Site
 from bnfold.adapters.torch.paths.frames import Frame
 from bnfold.adapters.torch.paths.values import (
@@ -64,6 +64,10 @@ class Entry:
     runs_layers: bool = False
     calls_unread_code: bool = False
     changed: set[Hashable] = field(default_factory=set)
+    switched: set[Hashable] = field(default_factory=set)
+    """Those of the changed attributes that hold a flag, a number or a name."""
+    assigned: set[str] = field(default_factory=set)
+    """Attributes that may be set on unknown objects."""
     lost: dict[Value, None] = field(default_factory=dict)
     """Modules and functions that went where they cannot be followed."""
     names: set[str] = field(default_factory=set)
@@ -151,6 +155,8 @@ class Explorer:
         """An op in place: on a tensor, or `+=` on a list."""
         for source in sources(target):
             self.facts.written.setdefault(source, self.place)
+        for alias in (alias for leaf in leaves(target) if isinstance(leaf, Open) for alias in leaf.aliases):
+            self.facts.written.setdefault(alias, self.place)
         for option in options(target):
             if isinstance(option, Items):
                 self.entry.changed |= option.origins
@@ -166,7 +172,17 @@ class Explorer:
         self.expose(owner)
         self.write(owner)
         if name is not None:
-            self.entry.changed.update((id(option.item), name) for option in options(owner) if isinstance(option, Known))
+            for option in options(owner):
+                if isinstance(option, Known):
+                    self.assign(option.item, name)
+                else:
+                    self.entry.assigned.add(name)
+
+    def assign(self, owner: Any, name: str) -> None:
+        self.entry.changed.add((id(owner), name))
+        is_setting = isinstance(getattr(owner, "__dict__", {}).get(name, ()), int | float | str | None)
+        if is_setting and name != "training" and not type(owner).__module__.startswith("torch."):
+            self.entry.switched.add((id(owner), name))
 
     def append(self, target: Items, more: Items) -> bool:
         """Extend a list, if one variable of this frame is the only way to it. Otherwise it counts as altered."""
@@ -263,6 +279,7 @@ class Explorer:
             if not is_primitive(item.__module__):
                 functions = [member for member in vars(item).values() if isinstance(member, FunctionType)]
                 self.entry.names.update(*(names_in(function.__code__) for function in functions))
+                self.entry.assigned.update(*(assigned_in(function.__code__) for function in functions))
         elif isinstance(type(item).__call__, FunctionType) and not is_primitive(type(item).__module__):
             return self._call_object(item.__call__, arguments, keywords)
         self.entry.calls_unread_code |= any(item is caller for caller in library.CALLERS)
@@ -312,6 +329,7 @@ class Explorer:
         except Exception:  # `Unreadable`, or whatever the model's own objects raise when they are looked at.
             self.irregular()
             self.entry.names |= names_in(code)
+            self.entry.assigned |= assigned_in(code)
             self.entry.calls_unread_code |= repeats == 0
             outer = [function.frame.load(name) for name in code.co_freevars] if function.frame else []
             self.lose(
@@ -339,6 +357,11 @@ class Explorer:
         for name in names[len(variables) :]:
             possible = (defaults.get(name), arguments.rest, keywords.rest)
             variables[name] = given.pop(name) if name in given else join_all(value for value in possible if value)
+        turns = self.scope.turns.setdefault(id(code), {})
+        activation = self.scope.module, self.scope.call, id(code), turns.setdefault(self._moment(), len(turns))
+        for name, value in variables.items():
+            if isinstance(value, Open) and value.sources and not value.fixed:
+                variables[name] = replace(value, aliases=value.aliases | {(activation, name)})
         starred = iter(code.co_varnames[len(names) :])
         if code.co_flags & inspect.CO_VARARGS:
             variables[next(starred)] = Items(arguments.values[len(positional) :], arguments.rest)

@@ -48,8 +48,8 @@ class Facts:
     """The callee and the arguments, joined over every way to get there."""
     exposed: dict[Source, Place] = field(default_factory=dict)
     """Returned to the user, stored, or handed to code that was not followed."""
-    written: dict[Source, Place] = field(default_factory=dict)
-    """The targets of ops that may work in place."""
+    written: dict[Hashable, Place] = field(default_factory=dict)
+    """The sources and aliases of the targets of ops that may work in place."""
     touched: dict[tuple[str, str], Place] = field(default_factory=dict)
     """Modules and the attributes of theirs that are read outside their own calls."""
     irregular: dict[str, Place] = field(default_factory=dict)

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import math
+import operator
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -205,6 +206,12 @@ def _checkpoint(explorer: Explorer, function: Value, *arguments: Value, **keywor
     return explorer.call(function, Items(arguments), NO_KEYWORDS) if is_plain else None
 
 
+@_models(vars, operator.attrgetter, operator.methodcaller)
+def _reach(explorer: Explorer, *arguments: Value, **keywords: Value) -> None:
+    explorer.entry.names.add("getattr")
+    explorer.entry.calls_unread_code = True
+
+
 @_models(getattr)
 def _get_attribute(explorer: Explorer, owner: Value, name: Value, default: Value | None = None) -> Value:
     found = []
@@ -230,7 +237,8 @@ def _set_attribute(explorer: Explorer, owner: Value, name: Value, *stored: Value
     for holder, option in itertools.product(options(owner), options(name)):
         if isinstance(holder, Known):
             names = [option.item] if isinstance(option, Known) else dir(holder.item)
-            explorer.entry.changed.update((id(holder.item), each) for each in names)
+            for each in names:
+                explorer.assign(holder.item, each)
     return NONE
 
 

@@ -42,6 +42,8 @@ class Open:
     """Computed from attributes alone, so the same in every call."""
     kind: str = ""
     """"shape", "batch" (a shape's first size) or "parts" (of a split)."""
+    aliases: frozenset[Hashable] = frozenset()
+    """The parameters of running functions that are this very object, whichever source it has."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +135,7 @@ def join(a: Value, b: Value) -> Value:
             other = merged.get(Open, option)
             assert isinstance(other, Open)
             either = other.sources | option.sources | ({None} if bool(other.sources) != bool(option.sources) else set())
-            merged[Open] = option if other == option else Open(either)
+            merged[Open] = option if other == option else Open(either, aliases=other.aliases & option.aliases)
         elif isinstance(option, Items):
             key = (Items, option.keys is None)
             other = merged.get(key, option)
@@ -209,6 +211,13 @@ def sources(value: Value) -> set[Source]:
         elif isinstance(leaf, Known) and leaf.slot:
             found.add(leaf.slot)
     return found
+
+
+def identities(value: Value) -> set[Hashable]:
+    """Two values that share one of these are the same object in every call."""
+    if not isinstance(value, Open):
+        return set()
+    return {*value.aliases, *(value.sources - {None} if len(value.sources) == 1 else ())}
 
 
 def is_fixed(value: Value) -> bool:
