@@ -51,7 +51,7 @@ def recalibrate(
     if not (isinstance(memory, Real) and memory > 0):
         raise InputError(f"memory is {memory!r}: give the budget in bytes")
     request = opening.request(feed, outputs, shape)
-    module = importlib.import_module(f"{adapter(framework_of(model)).__name__}.recalibrate")  # type: ignore[attr-defined]
+    module = importlib.import_module(f"{adapter(framework_of(model)).__name__}.recalibrate")
     calibrator: Calibrator = module.open_calibrator(model, request, Job(inplace, forward, distributed))
     unchanged = _left_alone(calibrator, keep)
     names = [name for name in calibrator.norms if name not in unchanged]
