@@ -62,3 +62,14 @@ def test_what_is_not_a_model_is_refused():
 def test_models_of_two_frameworks_are_not_compared(model):
     with pytest.raises(bnfold.InputError, match="one framework"):
         bnfold.verify(model, torch.nn.ReLU())
+
+
+def test_verify_takes_a_feed_that_either_model_has_lost():
+    net = Net()
+    original = net.model(net.norm(net.conv(net.op("Mul", net.input(1, 4, 6, 6), net.input(name="gain")))))
+    folded = bnfold.fold(original, feed={"gain": 2})[0]
+    assert bnfold.verify(original, folded, feed={"gain": 2}).ok
+    assert bnfold.verify(folded, original, feed={"gain": 2}).ok
+    assert not bnfold.verify(folded, original, feed={"gain": 3}).ok
+    with pytest.raises(bnfold.InputError, match="did you mean 'gain'"):
+        bnfold.verify(original, folded, feed={"gian": 2})

@@ -55,24 +55,34 @@ def open_reference(model: Any, examples: Sequence[Any], request: Request) -> tup
     """The model's framework, and the model with its examples."""
     progress.step("Reading the model")
     framework = framework_of(model)
-    subject = adapter(framework).open_model(model, request)
+    return framework, _reference(adapter(framework).open_model(model, request), examples, request)
+
+
+def _reference(subject: Subject, examples: Sequence[Any], request: Request) -> Reference:
     if request.shape or not examples:
         declared_inputs(subject, request)  # Fail before the long work.
-    return framework, Reference(subject, request, [subject.sample(example) for example in examples])
+    return Reference(subject, request, [subject.sample(example) for example in examples])
 
 
 def open_pair(original: Any, candidate: Any, examples: Sequence[Any], request: Request) -> tuple[Reference, Subject]:
     framework, other = framework_of(original), framework_of(candidate)
     if other != framework:
         raise InputError(f"the models must be of one framework, but one is {framework} and the other {other}")
-    _, reference = open_reference(original, examples, request)
-    try:
-        return reference, adapter(framework).open_model(candidate, request)
-    except InputError:
-        if not request.feed:
-            raise
-        # A model that was folded with this feed no longer has those inputs.
-        return reference, adapter(framework).open_model(candidate, replace(request, feed={}))
+    opened = adapter(framework)
+    refusals = []
+
+    def open_one(model: Any) -> Subject:
+        try:
+            return opened.open_model(model, request)
+        except InputError as error:
+            refusals.append(error)
+            if not request.feed or len(refusals) > 1:
+                raise refusals[0] from None
+            # One model of the pair may have been folded with this feed, and so no longer have those inputs.
+            return opened.open_model(model, replace(request, feed={}))
+
+    progress.step("Reading the models")
+    return _reference(open_one(original), examples, request), open_one(candidate)
 
 
 def read_graph(reference: Reference, keep: Names) -> tuple[Graph, tuple[str, ...]]:
