@@ -50,7 +50,10 @@ Run = Callable[[Sample], Values]
 
 @dataclass(frozen=True)
 class Baseline:
-    """The original's values on some samples, and on the same samples moved by one last bit."""
+    """The original's values on some samples, and on the first of them moved by one last bit.
+
+    On the others it is taken not to move at all, which is stricter, until a gap there makes it worth measuring.
+    """
 
     samples: Sequence[Sample]
     values: Sequence[Values]
@@ -62,7 +65,7 @@ class Baseline:
     def of(cls, run: Run, runs: Sequence[tuple[Sample, Values]], coarsest: float) -> Baseline:
         rng = np.random.default_rng(1)
         samples, values = [sample for sample, _ in runs], [values for _, values in runs]
-        return cls(samples, values, [run(jittered(sample, rng, coarsest)) for sample in samples], coarsest)
+        return cls(samples, values, [run(jittered(samples[0], rng, coarsest)), *values[1:]], coarsest)
 
 
 def margin(last_bit: float) -> float:
@@ -156,7 +159,8 @@ def _summary(label: Label, gaps: list[_Gap]) -> Comparison:
     worst = failed[0] if failed else max(steady or gaps, key=lambda gap: gap.error)
     varies = any(not distance(steady[0].expected, gap.expected) <= gap.tolerance for gap in steady[1:])
     informative = bool(steady) and (varies or len(steady) == 1) and not all(map(_is_saturated, steady))
-    return Comparison(label.name, label.where, worst.error, worst.rounding, worst.tolerance, informative)
+    rounding = worst.rounding if failed else max(gap.rounding for gap in steady or gaps)
+    return Comparison(label.name, label.where, worst.error, rounding, worst.tolerance, informative)
 
 
 def is_erratic(comparison: Comparison) -> bool:
@@ -206,7 +210,7 @@ def _floored(size: float, dtype: np.dtype[Any]) -> float:
 
 
 def _response(expected: Value, shaken: Value | None) -> float:
-    response = distance(expected, shaken)
+    response = 0.0 if shaken is expected else distance(expected, shaken)
     return math.inf if math.isnan(response) else response
 
 
