@@ -292,3 +292,26 @@ def test_branches_that_may_get_different_inputs_are_not_merged(body):
 def test_branches_on_the_models_own_input_are_merged():
     folded = fold(with_flag("return self.bn(self.conv(x)) + self.other(x)"))
     assert sum(isinstance(layer, nn.Conv2d) for layer in folded.modules()) == 1
+
+
+LISTING = {
+    "penalty": "return sum(p.square().sum() for p in self.parameters())",
+    "first parameter": "return F.conv2d(x, next(self.conv.parameters()))",
+    "state_dict": "return F.conv2d(x, self.state_dict()['conv.weight'])",
+    "functional_call": "return torch.func.functional_call(self, {'conv.bias': torch.ones(4)}, (x,))",
+    "text of a layer": "return self(x) * ('BatchNorm' in str(self.bn))",
+}
+PLAIN = " def forward(self, x): return self.bn(self.conv(x))\n def other(self, x): "
+
+
+@pytest.mark.parametrize("body", LISTING.values(), ids=LISTING)
+def test_a_method_that_computes_with_listed_weights_keeps_its_result(body):
+    model, x = net(PLAIN + body), image()
+    assert_same(model.other(x), fold(model, kept=1).other(x))
+
+
+@pytest.mark.parametrize(
+    "body", ["return sum(p.numel() for p in self.parameters())", "return self(x.to(next(self.parameters()).device))"]
+)
+def test_counting_the_weights_or_asking_their_device_blocks_nothing(body):
+    fold(net(PLAIN + body))

@@ -9,7 +9,7 @@ again, or a part of it, for which the edits were planned. Every other tensor is 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from bnfold.adapters.torch.paths import Facts, Output, Place, Site, Slot, values
 from bnfold.adapters.torch.paths.facts import Source
@@ -159,6 +159,13 @@ class Proof:
             return None
         place = self.facts.irregular.get(module) or (self._unrun[module].place if module in self._unrun else None)
         return place and Refusal(f"{module} may do something else in other calls, at {place}", _TRUST)
+
+    def listing(self, modules: Iterable[str]) -> Refusal | None:
+        """Why none of these modules' weights may change, even in a stand-in."""
+        for module in () if self.trusting else modules:
+            if place := self.facts.listed.get(module):
+                return Refusal(f"{place} computes with the weights of {module}, which it finds by listing them", _TRUST)
+        return None
 
     def may_be_written(self, value: Value) -> bool:
         return self.source(value) in self.facts.written

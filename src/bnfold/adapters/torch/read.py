@@ -78,6 +78,8 @@ class Reader:
         first, last = origin.ops[0], origin.ops[-1]
         inputs = ends.get("inputs", [self.tensors[value] for value in first.inputs])
         outputs = ends.get("outputs", [self.tensors[value] for value in last.outputs])
+        owners = (origin.path, *(slot.module for slot in origin.slots.values()))
+        locked = locked or (self.proof.listing(owners) if isinstance(op, Affine | graph.Linear) else None)
         locked = None if isinstance(op, Opaque) else locked
         name = origin.path if origin.layer else self.names[first]
         kind = type(self.editor.modules[name]).__name__ if name == origin.path else first.name or "op"

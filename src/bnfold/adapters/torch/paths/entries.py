@@ -91,7 +91,7 @@ def _enter(explorer: Explorer, method: Known, place: Place) -> set[Hashable]:
     The flags that it sets still count, unless it is a library's: those switch on training aids or swap the head.
     """
     facts = explorer.facts
-    tables: list[dict[Any, Any]] = [facts.sites, facts.exposed, facts.written, facts.touched]
+    tables: list[dict[Any, Any]] = [facts.sites, facts.exposed, facts.written, facts.touched, facts.listed]
     sizes = [len(table) for table in tables]
     explorer.entry, explorer.scope = Entry(place), Scope("")
     result = explorer.call(method, ANYTHING, _ANY_KEYWORDS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -78,6 +79,10 @@ class Explorer:
     def __init__(self, root: nn.Module, recorded: Mapping[Hashable, int], changing: set[Hashable]) -> None:
         """`recorded` is like `Facts.counts`. `changing` has the attributes and containers that get altered."""
         self.paths = {id(module): path for path, module in root.named_modules()}
+        self.owners: dict[int, list[str]] = defaultdict(list)
+        for path, module in root.named_modules():
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                self.owners[id(tensor)].append(path)
         self.recorded, self.changing = recorded, changing
         self.facts = Facts()
         self.scope = Scope("")

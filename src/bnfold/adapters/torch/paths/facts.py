@@ -54,6 +54,8 @@ class Facts:
     """Modules and the attributes of theirs that are read outside their own calls."""
     irregular: dict[str, Place] = field(default_factory=dict)
     """Modules whose call is more than one fixed series of ops on one positional argument."""
+    listed: dict[str, Place] = field(default_factory=dict)
+    """Modules whose weights are computed with after being found by a listing, such as `parameters()`."""
     ranked: set[str] = field(default_factory=set)
     """Modules that ask for a tensor's rank."""
     counts: dict[Hashable, int] = field(default_factory=lambda: defaultdict(int))

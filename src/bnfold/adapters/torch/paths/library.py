@@ -105,6 +105,9 @@ def call_builtin(explorer: Explorer, function: Any, arguments: Items, keywords: 
     """None if nothing special is known of this call."""
     if arguments.rest or keywords.rest:
         return None
+    if function is str or function is repr:  # A layer's text names its class.
+        for leaf in leaves(arguments):
+            explorer.touch(explorer.paths.get(id(leaf.item)) if isinstance(leaf, Known) else None, "__class__")
     if model := _MODELS.get(id(function)):
         return model(explorer, *arguments.values, **dict(zip(keywords.keys or (), keywords.values, strict=True)))  # type: ignore[arg-type]
     if any(function is pure for pure in _PURE) and not keywords.values:
@@ -148,7 +151,17 @@ def call_op(explorer: Explorer, callee: Value, name: str, arguments: Items, keyw
         explorer.write(callee.receiver if isinstance(callee, Method) else Items(arguments.values[:1]))
     if "out" in named:
         explorer.write(named["out"])
+    if not (name in ("to", "new") or name.startswith("new_") or name.endswith("_like")):
+        _note_listed(explorer, Items((callee, arguments, keywords)))
     return explorer.primitive(callee, (arguments, keywords), parts=name in _SPLITS)
+
+
+def _note_listed(explorer: Explorer, operands: Value) -> None:
+    """A weight without its attribute came from a listing, which a stand-in layer would answer differently."""
+    for leaf in leaves(operands):
+        if isinstance(leaf, Known) and not leaf.slot:
+            for path in explorer.owners.get(id(leaf.item), ()):
+                explorer.facts.listed.setdefault(path, explorer.place)
 
 
 def _takes_inplace(callee: Value) -> bool:
@@ -161,7 +174,7 @@ def call_module_method(explorer: Explorer, module: nn.Module, name: str, argumen
     if name in _LISTINGS or (name in ("items", "keys", "values") and isinstance(module, objects.MAPPINGS)):
         return Known(tuple(getattr(module, name)()))
     if name == "state_dict":
-        return UNKNOWN
+        return Known(module.state_dict(keep_vars=True))
     if name == "get_submodule":
         return evaluate(module.get_submodule, arguments.values) or any_item(Items(tuple(map(Known, module.modules()))))
     if name == "train" and arguments.values != (Known(False),):
@@ -272,9 +285,20 @@ def _iterator(explorer: Explorer, value: Value) -> Value:
 @_models(next)
 def _advance(explorer: Explorer, value: Value, default: Value = UNKNOWN) -> Value:
     items = items_of(explorer, value)
-    if items.values and all(isinstance(leaf, Known) and isinstance(leaf.item, torch.Tensor) for leaf in items.values):
-        return FIXED  # `next(self.parameters())`, for its device.
+    if isinstance(value, Known) and items.values and all(map(_is_tensor, items.values)):
+        return items.values[0]  # `next(self.parameters())`
     return join(any_item(items), default)
+
+
+def _is_tensor(value: Value) -> bool:
+    return isinstance(value, Known) and isinstance(value.item, torch.Tensor)
+
+
+@_models(torch.func.functional_call)
+def _call_with_weights(explorer: Explorer, module: Value, *arguments: Value, **keywords: Value) -> None:
+    for known in leaves(module):
+        if isinstance(known, Known) and isinstance(known.item, nn.Module):
+            _note_listed(explorer, Items(tuple(map(Known, known.item.state_dict(keep_vars=True).values()))))
 
 
 @_models(reversed)
