@@ -23,6 +23,12 @@ def jit(model, x):
     return torch.jit.optimize_for_inference(torch.jit.trace(copy.deepcopy(model), x))
 
 
+def norms_in_trace(traced):
+    """Tracing turns a subclass of batch norm into a function call."""
+    calls = sum(node.target is torch.nn.functional.batch_norm for node in traced.graph.nodes)
+    return calls + len(torch_models.norms(traced))
+
+
 def tuned(model, x):
     result, report = bnfold.fold(model, x, tune=True)
     print({trial.name: trial.speedup or trial.outcome for trial in report.trials})
@@ -37,7 +43,7 @@ def measure(threads, wanted):
         folded, report = bnfold.fold(model, torch_models.images(1))
         left = {
             "original": len(torch_models.norms(model)),
-            "fx fuse": len(torch_models.norms(plain["fx fuse"])) if plain["fx fuse"] else "fails",
+            "fx fuse": norms_in_trace(plain["fx fuse"]) if plain["fx fuse"] else "fails",
             "bnfold": len(report.kept),
             "exhaustive": len(bnfold.inspect(model, torch_models.images(1), exhaustive=True).kept),
         }

@@ -73,3 +73,8 @@ def test_verify_takes_a_feed_that_either_model_has_lost():
     assert not bnfold.verify(folded, original, feed={"gain": 3}).ok
     with pytest.raises(bnfold.InputError, match="did you mean 'gain'"):
         bnfold.verify(original, folded, feed={"gian": 2})
+
+
+def test_a_complex_sample_is_not_cast_to_real(model):
+    with pytest.raises(bnfold.InputError, match="complex"):
+        bnfold.fold(model, np.ones((1, 4, 8, 8), complex))

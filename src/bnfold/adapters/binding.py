@@ -46,6 +46,8 @@ def conform(value: Any, declared: Input) -> Array:
     try:
         array = np.asarray(value, dtype=object if declared.dtype is None else None)
         if declared.dtype is not None:
+            if array.dtype.kind == "c" != declared.dtype.kind:
+                raise TypeError("it is complex")
             array = array.astype(declared.dtype, copy=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"the value for {declared.name!r} is not an array of {declared.dtype}: {error}") from error

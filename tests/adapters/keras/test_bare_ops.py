@@ -65,7 +65,7 @@ CLAMPS = {
 @pytest.mark.parametrize("name", CLAMPS)
 def test_clamp_takes_new_bounds(api, ops, name):
     L = api.layers
-    fold(chain(api, (4, 4), L.BatchNormalization(), lambda x: CLAMPS[name](ops, x), L.Dense(3)), exhaustive=True)
+    fold(chain(api, (4,), L.BatchNormalization(), lambda x: CLAMPS[name](ops, x), L.Dense(3)), exhaustive=True)
 
 
 def test_slice_after_an_ellipsis_is_on_the_last_axis(api):

@@ -258,3 +258,13 @@ def test_norm_that_another_call_keeps_training_stays(api):
     assert not report.removed
     for _ in range(3):
         assert_same(model, folded)
+
+
+def test_a_mask_that_the_caller_attaches_still_reaches_a_recurrent_layer(api):
+    L = api.layers
+    x = api.Input((6, 4))
+    y = L.Dense(4)(L.ReLU()(L.BatchNormalization()(x)))
+    model = trained(api.Model(x, L.LSTM(3)(y)))
+    folded = bnfold.fold(model, exhaustive=True)[0]
+    masked = L.Embedding(9, 4, mask_zero=True)(np.array([[3, 5, 1, 0, 0, 0]]))
+    np.testing.assert_allclose(*(keras.ops.convert_to_numpy(each(masked)) for each in (folded, model)), atol=1e-6)

@@ -24,6 +24,8 @@ class Slot:
     dtype: np.dtype[Any] | None
     masked: bool = False
     """It may carry a Keras mask, which bare ops would drop and which changes what some layers compute."""
+    open_to_mask: bool = False
+    """A mask that the caller attaches to a sequence input would reach it, as when the model follows an embedding."""
     inner: dict[str, Slot] = field(default_factory=dict, repr=False)
     """The tensors that its layer computes on the way to it."""
 
@@ -154,6 +156,8 @@ class Tracer:
                 slots[id(value)] = Slot(tuple(value.shape) if known else None, dtype_of(value), masked)
             return slots[id(value)]
 
+        for source in map(slot, graph.inputs):
+            source.open_to_mask = source.rank == 3
         calls = []
         is_sequential = isinstance(model, self.library.api.Sequential)
         for depth in sorted(graph._nodes_by_depth, reverse=True):
@@ -178,6 +182,9 @@ class Tracer:
             masked = list(call.outputs)
         else:
             masked = list(call.outputs) if receives and _passes_mask(call.layer) else []
+        is_open = any(slot.open_to_mask for slot in call.inputs) and (holds_layers or _passes_mask(call.layer))
+        for slot in call.outputs:
+            slot.open_to_mask = is_open and slot.rank == 3
         for slot in masked:
             # A mask marks the steps of a sequence.
             if not slot.masked and slot.rank > 2:

@@ -77,6 +77,8 @@ def _why_fixed(step: Step, request: Request) -> Refusal | None:
     name = step.call.name
     if step.inputs[0].masked:
         return Refusal(f"{name} passes a mask on, which a per-channel clamp would drop")
+    if any(slot.open_to_mask for slot in step.call.outputs):
+        return Refusal(f"{name} would pass on a mask that came with the model's input, which a clamp would drop")
     if request.target and is_h5(request.target):
         return Refusal(f"{name} would become a per-channel clamp, which an .h5 file cannot hold", "save it as .keras")
     return None
