@@ -85,4 +85,5 @@ def application(name, size):
     ],
 )
 def test_application_loses_every_norm(name, size):
-    fold(application(name, size), tolerance=2e-4)
+    pre_activation = name in ("ResNet50V2", "DenseNet121")  # With gammas of both signs, these need two-sided clamps.
+    fold(application(name, size), tolerance=2e-4, exhaustive=pre_activation)

@@ -16,7 +16,7 @@ from bnfold.adapters.protocol import Request
 from bnfold.graph import Affine, Clamp, Costs, Graph, Refusal, Tensor
 
 # A batch norm costs Keras two passes over the tensor, and a clamp at most two. docs/keras.md has the measurements.
-_COSTS = Costs(one_sided_clamp_pays=True, two_sided_clamp_pays=True)
+_COSTS = Costs(one_sided_clamp_pays=True)  # On TensorFlow a two-sided clamp gains at batch 1, but loses at batch 8.
 
 
 def read(library: Library, body: Body, steps: Sequence[Step], request: Request, input_names: Sequence[str]) -> Graph:
