@@ -8,8 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import publish
-
 RESULTS = Path(__file__).parents[1] / "build" / "bench"
 # Each section's module, and the thread counts that it runs with.
 SECTIONS = {
@@ -44,6 +42,8 @@ def main():
     RESULTS.mkdir(parents=True, exist_ok=True)
     if options.worker:
         return measure(options.sections[0], options.threads, options.only)
+    from benchmarks import publish  # Not in a worker, whose size would count in the peak memory of its children.
+
     for section in options.sections:
         for threads in [options.threads] if options.threads else SECTIONS[section][1]:
             # A process each, as frameworks fix their thread pools at start-up.
