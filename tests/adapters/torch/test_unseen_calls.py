@@ -300,6 +300,7 @@ LISTING = {
     "state_dict": "return F.conv2d(x, self.state_dict()['conv.weight'])",
     "functional_call": "return torch.func.functional_call(self, {'conv.bias': torch.ones(4)}, (x,))",
     "text of a layer": "return self(x) * ('BatchNorm' in str(self.bn))",
+    "text of what holds it": "return self(x) * ('BatchNorm' in str(self))",
 }
 PLAIN = " def forward(self, x): return self.bn(self.conv(x))\n def other(self, x): "
 

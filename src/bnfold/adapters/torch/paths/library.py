@@ -105,9 +105,11 @@ def call_builtin(explorer: Explorer, function: Any, arguments: Items, keywords: 
     """None if nothing special is known of this call."""
     if arguments.rest or keywords.rest:
         return None
-    if function is str or function is repr:  # A layer's text names its class.
+    if function is str or function is repr:  # A layer's text names its class, and those of its parts.
         for leaf in leaves(arguments):
-            explorer.touch(explorer.paths.get(id(leaf.item)) if isinstance(leaf, Known) else None, "__class__")
+            if isinstance(leaf, Known) and isinstance(leaf.item, nn.Module):
+                for part in leaf.item.modules():
+                    explorer.touch(explorer.paths.get(id(part)), "__class__")
     if model := _MODELS.get(id(function)):
         return model(explorer, *arguments.values, **dict(zip(keywords.keys or (), keywords.values, strict=True)))  # type: ignore[arg-type]
     if any(function is pure for pure in _PURE) and not keywords.values:
