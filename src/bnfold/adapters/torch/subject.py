@@ -133,7 +133,7 @@ class TorchSubject:
             subject.model, subject._altered = subject._private, self._altered
             return subject
 
-        def rearranged(change: Callable[[Reader], nn.Module]) -> Subject:
+        def rearranged(change: Callable[[Reader], None]) -> Subject:
             subject = copy()
             subject.read([sample])
             assert subject._reader is not None

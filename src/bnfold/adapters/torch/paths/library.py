@@ -139,7 +139,7 @@ def call_method(explorer: Explorer, method: Method, arguments: Items, keywords: 
             return NONE
     if name in SHAPED_LIKE:
         arguments = Items((FIXED if is_fixed(arguments) else NUMBER,))
-    is_tensor = isinstance(receiver, Open) or (isinstance(receiver, Known) and isinstance(receiver.item, torch.Tensor))
+    is_tensor = isinstance(receiver, Open) or _is_tensor(receiver)
     if not is_tensor and name not in _QUERIES:
         explorer.change(receiver, Items(()))
     return call_op(explorer, method, name, arguments, keywords)

@@ -15,7 +15,7 @@ from bnfold.adapters.torch.tuned.program import without_programs
 from bnfold.errors import CannotRun
 
 
-def channels_last(reader: Reader) -> nn.Module:
+def channels_last(reader: Reader) -> None:
     """With the channels innermost, and the activations in place wherever nothing else sees their input."""
     for path, module in reader.editor.modules.items():
         calls = reader.editor.calls.get(path)
@@ -23,10 +23,10 @@ def channels_last(reader: Reader) -> nn.Module:
         is_spare = calls and all(_is_spare(reader, call.argument) for call in calls)
         if has_switch and is_spare and not reader.editor.irregularity(path):
             module.inplace = True
-    return _in_channels_last(reader.model)
+    _in_channels_last(reader.model)
 
 
-def packed(reader: Reader) -> nn.Module:
+def packed(reader: Reader) -> None:
     """With oneDNN's convs, whose weights are laid out once and which apply the next add and activation themselves."""
     found = programs(reader) if torch.backends.mkldnn.is_available() else {}
     if not found:
@@ -34,10 +34,10 @@ def packed(reader: Reader) -> nn.Module:
     for path, program in found.items():
         reader.editor.modules[path].forward = program
     vars(reader.model)["__prepare_scriptable__"] = partial(without_programs, reader.model)
-    return _in_channels_last(reader.model)
+    _in_channels_last(reader.model)
 
 
-def compiled(model: nn.Module) -> nn.Module:
+def compiled(model: nn.Module) -> None:
     """It compiles on its first call, and again for other sizes."""
     from torch._inductor import config
 
@@ -46,7 +46,6 @@ def compiled(model: nn.Module) -> nn.Module:
     model._compiled_call_impl = config.patch(freezing=True)(model._compiled_call_impl)
     for module in model.modules():
         module.register_load_state_dict_post_hook(partial(_decompile, model))
-    return model
 
 
 def _decompile(model: nn.Module, *_: object) -> None:
@@ -55,13 +54,14 @@ def _decompile(model: nn.Module, *_: object) -> None:
 
 
 def _is_spare(reader: Reader, value: Value | None) -> bool:
-    is_fresh = value is not None and value.producer is not None and value.producer.name.startswith(("conv", "linear"))
-    return is_fresh and value is not None and value not in reader.pinned and len(value.readers) == 1
+    if value is None or value.producer is None or value in reader.pinned:
+        return False
+    return value.producer.name.startswith(("conv", "linear")) and len(value.readers) == 1
 
 
-def _in_channels_last(model: nn.Module) -> nn.Module:
+def _in_channels_last(model: nn.Module) -> None:
     """A conv gives its result in the layout of its weight, so the activations follow."""
     for module in model.modules():
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d) and "weight" in module._parameters:
             module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
-    return model.requires_grad_(False)
+    model.requires_grad_(False)
