@@ -1,10 +1,15 @@
 """The reference net in PyTorch. Under torchrun, each rank recalibrates it and saves what it got."""
 
+import gc
 import os
 import sys
+import weakref
 
 import numpy as np
 import torch
+
+# Imported later, as DistributedDataParallel would, it keeps the process group for good in its default arguments.
+import torch.distributed.nn
 from torch import distributed, nn
 
 import bnfold
@@ -25,9 +30,7 @@ def stored(model):
     return np.array([(layer.running_mean.numpy(), layer.running_var.numpy()) for layer in norms])
 
 
-def main(folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    distributed.init_process_group("gloo")
+def recalibrate_shard(folder):
     rank, x = distributed.get_rank(), sorted_data()
     model, shard = nn.parallel.DistributedDataParallel(network()), in_batches(x[70:] if rank else x[:70], 16)
     results = {
@@ -43,7 +46,17 @@ def main(folder):
     except bnfold.InputError as error:
         results["failure"] = str(error)
     np.savez(f"{folder}/{rank}.npz", **results)
+
+
+def main(folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    distributed.init_process_group("gloo")
+    group = weakref.ref(distributed.group.WORLD)
+    recalibrate_shard(folder)
+    gc.collect()
     distributed.destroy_process_group()
+    # A gloo thread that outlives the interpreter aborts the process, if it still has a tensor to free.
+    assert group() is None
 
 
 if __name__ == "__main__":
