@@ -7,12 +7,12 @@ import filecmp
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from bnfold.errors import InputError
+from bnfold.sweeper import Stage, swept
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -33,13 +33,13 @@ def check_destination(path: Path, *, folder: bool = False) -> None:
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yield where to write a file or folder, and its companions beside it. They take their places if all goes well."""
-    with tempfile.TemporaryDirectory(prefix=".bnfold-", dir=path.parent) as folder:
-        draft = Path(folder, path.stem + path.suffix.lower())  # Frameworks know only lower-case suffixes.
-        yield draft
-        _flush(draft.parent)
-        if path.exists():
-            shutil.copymode(path, draft)
-        _publish(draft, path)
+    stage = Stage(path.absolute().with_name(f".bnfold-{os.urandom(8).hex()}"), path.absolute())
+    with swept(stage):
+        for folder in (stage.folder, stage.draft.parent, stage.placed):
+            folder.mkdir(0o700)
+        yield stage.draft
+        _flush(stage.draft.parent)
+        _publish(stage)
 
 
 def _flush(folder: Path) -> None:
@@ -50,42 +50,30 @@ def _flush(folder: Path) -> None:
                 os.fsync(file.fileno())
 
 
-def _publish(draft: Path, path: Path) -> None:
+def _publish(stage: Stage) -> None:
     """Companions go first, so that the model appears only once it is complete."""
-    moves = {}
+    draft, path = stage.draft, stage.destination
     for companion in set(draft.parent.iterdir()) - {draft}:
         place = path.with_name(companion.name)
         if not os.path.lexists(place):
-            moves[companion] = place
-        elif not filecmp.cmp(companion, place, shallow=False):  # Another model may need what is there.
-            raise InputError(f"its companion file would overwrite {place}; choose another name")
-    identity = draft.stat()
-    try:
-        for companion, place in moves.items():
             if path.is_file():
                 shutil.copymode(path, companion)
+            (stage.placed / companion.name).touch()
             companion.rename(place)
-        if draft.is_dir() and path.exists():
-            _exchange(draft, path)
-        else:
-            draft.replace(path)
-    finally:
-        if not (path.exists() and os.path.samestat(path.stat(), identity)):
-            for companion, place in moves.items():
-                if not companion.exists():
-                    place.rename(companion)
+        elif not filecmp.cmp(companion, place, shallow=False):  # Another model may need what is there.
+            raise InputError(f"its companion file would overwrite {place.name}; choose another name")
+    if path.exists():
+        shutil.copymode(path, draft)
+        if draft.is_dir():
+            if _swapped(draft, path):
+                return
+            path.rename(stage.previous)
+    draft.replace(path)
 
 
-def _exchange(draft: Path, path: Path) -> None:
+def _swapped(draft: Path, path: Path) -> bool:
     """No rename replaces a folder that has contents. Linux can swap the two in one step, on most file systems."""
-    if sys.platform == "linux":
-        swap = ctypes.CDLL(None).renameat2
-        if swap(_AT_FDCWD, os.fsencode(draft), _AT_FDCWD, os.fsencode(path), _RENAME_EXCHANGE) == 0:
-            return
-    previous = draft.with_name(f"{draft.name}.previous")
-    try:
-        path.rename(previous)
-        draft.rename(path)
-    finally:
-        if not path.exists():
-            previous.rename(path)
+    if sys.platform != "linux":
+        return False
+    swap = ctypes.CDLL(None).renameat2
+    return swap(_AT_FDCWD, os.fsencode(draft), _AT_FDCWD, os.fsencode(path), _RENAME_EXCHANGE) == 0

@@ -85,16 +85,15 @@ def test_a_signal_between_the_data_file_and_the_model_harms_nothing(stop):
     Path("interrupt.py").write_text(
         "import os, signal, sys\n"
         "def hook(event, arguments):\n"
-        "    if event == 'os.rename' and os.fspath(arguments[1]) == 'model.onnx':\n"
+        "    if event == 'os.rename' and os.fspath(arguments[1]) == os.path.abspath('model.onnx'):\n"
         f"        signal.raise_signal({int(stop)})\n"
         "sys.addaudithook(hook)\n"
     )
     before, expected = contents(Path.cwd()), predict("model.onnx")
-    run = bnfold(*IN_PLACE, "--import", "interrupt")
-    after = contents(Path.cwd())
+    # With --verbose the sweeper shares the command's standard error, so the run ends only when both have.
+    run = bnfold(*IN_PLACE, "--import", "interrupt", "--verbose")
     assert run.returncode == (-stop if stop == signal.SIGKILL else 128 + stop) and "Traceback" not in run.stderr
-    assert before.items() <= after.items() and "report.json" not in after
-    assert stop == signal.SIGKILL or after == before
+    assert contents(Path.cwd()) == before
     np.testing.assert_array_equal(predict("model.onnx"), expected)
 
 
