@@ -14,8 +14,9 @@ from torch import nn
 
 from bnfold.adapters.torch.paths import objects
 from bnfold.adapters.torch.paths.bytecode import Place, is_primitive, names_in
-from bnfold.adapters.torch.paths.explorer import Entry, Explorer, Scope
+from bnfold.adapters.torch.paths.explorer import Entry, Explorer
 from bnfold.adapters.torch.paths.facts import Facts
+from bnfold.adapters.torch.paths.frames import Scope
 from bnfold.adapters.torch.paths.values import ANYTHING, UNKNOWN, Closure, Items, Known, Value, leaves, origins, sources
 
 _ANY_KEYWORDS = Items((), UNKNOWN, ())

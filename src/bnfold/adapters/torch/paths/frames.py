@@ -6,7 +6,7 @@ import heapq
 import inspect
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,15 @@ _VISITS = 48
 
 Moment = tuple[tuple[int, ...], ...]
 """The turn of each enclosing loop, then an instruction. Moments sort in the order in which they run."""
+
+
+@dataclass
+class Scope:
+    """One call of a module."""
+
+    module: str
+    call: int = 0
+    turns: dict[Hashable, dict[Hashable, int]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
