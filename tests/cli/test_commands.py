@@ -160,5 +160,5 @@ def test_names_with_markup_or_escape_codes_stay_text(refuses, succeeds, monkeypa
 
 def test_the_demo_model_loses_every_batch_norm_and_branch(succeeds):
     out = succeeds("fold", EXAMPLES / "demo.onnx", "-o", "fast.onnx", "--sample", EXAMPLES / "demo.npy")
-    assert "Removed 8 of 8 batch norms." in out
+    assert "Removed 8 of 8 batch norms. Merged 8 parallel branches into 3 layers." in out
     assert [node.op_type for node in onnx.load("fast.onnx").graph.node].count("Conv") == 3

@@ -81,7 +81,7 @@ def test_the_verdict_comes_first_and_the_graph_shows_each_fate(browse):
         colours: new Set(all("li b").map(e => view.getComputedStyle(e).color)).size}""",
     )
     assert seen == {
-        "first": "Removed 1 of 2 batch norms.",
+        "first": "Removed 1 of 2 batch norms. Merged 2 parallel branches into 1 layer.",
         "sections": ["graph", "kept", "verification", "timing", "health", "spread"],
         "removed": [["bn0", "BatchNormalization", "removed into conv0"]],
         "kept": [f"kept: {report.kept[0].reason}"],

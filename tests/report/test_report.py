@@ -11,7 +11,7 @@ import pytest
 import bnfold
 from bnfold.graph import Node
 from bnfold.measure.results import Timing, Trial, Verification
-from bnfold.report import ChannelSpread, Kept, Layer, Removed, Report
+from bnfold.report import ChannelSpread, Kept, Layer, Merged, Removed, Report
 from bnfold.report.diagram import draw
 from bnfold.statistics.health import Finding
 from tests.small_models import residual_net
@@ -77,6 +77,12 @@ def test_printing_gives_a_table_and_ends_with_the_verdict():
         "Verified.",
         "2.00 times as fast (95% interval 1.90 to 2.10): 2 ms to 1 ms a call.",
     ]
+
+
+def test_a_plan_claims_nothing_done_and_merges_count_without_batch_norms():
+    assert bnfold.inspect(residual_net(), keep="bn0").verdict == "Would remove 0 of 2 batch norms."
+    merges = Report("onnx", merged=(Merged("conv3", ("conv1",)),))
+    assert merges.verdict == "The model has no batch norms. Would merge 2 parallel branches into 1 layer."
 
 
 def test_a_spread_that_folding_made_wide_is_pointed_out():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from bnfold.measure.results import Timing, Trial, Verification
+from bnfold.report.text import counted
 
 if TYPE_CHECKING:
     from bnfold.statistics.health import Finding
@@ -79,12 +80,15 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        """One sentence. A report with no verification, as from `inspect`, says what would happen."""
-        total = len(self.removed) + len(self.kept)
-        if not total:
-            return "The model has no batch norms."
-        verb = "Would remove" if self.removed and self.verification is None else "Removed"
-        return f"{verb} {len(self.removed):,} of {total:,} batch norm{'s' * (total != 1)}."
+        """A report with no verification, as from `inspect`, says what would happen."""
+        remove, merge = ("Would remove", "Would merge") if self.verification is None else ("Removed", "Merged")
+        verdict = "The model has no batch norms."
+        if total := len(self.removed) + len(self.kept):
+            verdict = f"{remove} {len(self.removed):,} of {counted(total, 'batch norm')}."
+        if hosts := {entry.name for entry in self.merged}:
+            branches = len(hosts) + sum(len(entry.branches) for entry in self.merged)
+            verdict += f" {merge} {branches:,} parallel branches into {counted(len(hosts), 'layer')}."
+        return verdict
 
     # The renderers are imported on use: most calls need none, or one.
 

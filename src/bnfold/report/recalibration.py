@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from bnfold.report.strict_json import to_json
-from bnfold.report.text import printable
+from bnfold.report.text import counted, printable
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,8 @@ class Recalibration:
 
     @property
     def verdict(self) -> str:
-        norms = f"{len(self.layers):,} batch norm{'s' * (len(self.layers) != 1)}"
-        samples = f"{self.samples:,} sample{'s' * (self.samples != 1)}"
-        passes = f"{self.passes} pass{'es' * (self.passes != 1)}"
+        norms, samples = counted(len(self.layers), "batch norm"), counted(self.samples, "sample")
+        passes = counted(self.passes, "pass", "es")
         return f"Recalibrated {norms} on {samples} in {passes}; the residual is {self.residual:.1e}."
 
     def __str__(self) -> str:
