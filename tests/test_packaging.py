@@ -4,9 +4,11 @@ Each test makes a venv that holds bnfold and only what its metadata asks for. Th
 installed here, as downloading them would take gigabytes.
 """
 
+import shlex
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 from importlib.metadata import distribution, distributions
@@ -16,6 +18,7 @@ import pytest
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 DEMO = ROOT / "examples" / "demo.onnx"
 STATISTICS = "[numpy.linspace(0.5, 2, 4, dtype='float32') ** power for power in (1, 2, -1, 3)]"
 # A script that makes a model, and the arguments of the command that then folds it.
@@ -120,6 +123,8 @@ def test_a_missing_extra_gets_its_install_command(wheel, tmp_path):
         (tmp_path / name).write_text("contents")
         refused = run("bnfold", "inspect", tmp_path / name)
         assert refused.returncode == 2 and name in refused.stderr and f"pip install '.[{extra}]'" in refused.stderr
+        packages = shlex.split(refused.stderr.rpartition("pip install")[2])
+        assert set(map(Requirement, packages)) == set(map(Requirement, PROJECT["optional-dependencies"][extra]))
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")

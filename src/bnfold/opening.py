@@ -13,7 +13,7 @@ from bnfold import limits, progress
 from bnfold.adapters import adapter, framework_of
 from bnfold.adapters.binding import no_such
 from bnfold.adapters.protocol import Request, Subject
-from bnfold.errors import InputError
+from bnfold.errors import CannotRun, InputError
 from bnfold.graph import Graph
 from bnfold.measure.running import declared_inputs
 from bnfold.measure.verification import Reference
@@ -38,7 +38,13 @@ def request(
 
 
 def _names(names: Names) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())
+    if names is None:
+        return ()
+    given: tuple[Any, ...] = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    for name in given:
+        if not isinstance(name, str):
+            raise InputError(f"layers and tensors are given by their names, as strings, not as {type(name).__name__}")
+    return given
 
 
 def _sizes(given: Sequence[int]) -> tuple[int, ...]:
@@ -87,7 +93,12 @@ def open_pair(original: Any, candidate: Any, examples: Sequence[Any], request: R
 
 def read_graph(reference: Reference, keep: Names) -> tuple[Graph, tuple[str, ...]]:
     """The model's graph, and the patterns of `keep`, each of which matches some batch norm."""
-    graph = reference.subject.read(reference.examples)
+    try:
+        graph = reference.subject.read(reference.examples)
+    except CannotRun as error:
+        if len(reference.examples) > 1 and all(len(example.arrays) == 1 for example in reference.examples):
+            error.args = (f"{error}. Each example is a call of its own; the inputs of one call go in a tuple",)
+        raise
     limits.check("the number of nodes", len(graph.nodes), limits.NODES)
     patterns = _names(keep)
     names = norm_names(graph) if patterns else []

@@ -111,7 +111,7 @@ def declared_batches(data: Any, inputs: Sequence[Input], notes: list[str]) -> It
     if fixed:
         inputs = [replace(each, shape=(None, *each.shape[1:])) if each.shape else each for each in inputs]
     for example in examples(data, fixed or 1):
-        batch = Batch(tuple(bind(_chosen(example, inputs, notes), inputs).arrays.values()))
+        batch = Batch(tuple(bind(_chosen(example, inputs, notes), inputs, exact=True).arrays.values()))
         if not fixed or batch.rows == fixed:
             yield batch
         elif batch.rows % fixed:
