@@ -31,6 +31,7 @@ _OTHER_FORMATS = (".tflite", ".ort", ".safetensors", ".pt2", ".ckpt", ".json", "
 _CHECKPOINT_FILE = re.compile(r"checkpoint|.+\.(meta|index|data-\d+-of-\d+)", re.IGNORECASE)
 _SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
 _SAVED_MODEL_PARTS = _SAVED_MODEL_FILES | {"variables", "assets", "assets.extra", "fingerprint.pb", "keras_metadata.pb"}
+_UNZIPPED_KERAS = {"config.json", "model.weights.h5"}
 _TORCH_ADVICE = """a PyTorch file is a pickle, which can run code and needs the model's classes, so fold it in Python:
 
     model = ...  # Build your model and load its weights.
@@ -62,6 +63,8 @@ def framework_at(path: Path) -> str:
     with naming(path):
         if path.is_dir():
             parts = sorted(path.iterdir())
+            if {part.name for part in parts} >= _UNZIPPED_KERAS:
+                raise InputError("this is an unzipped Keras model; load it with Keras, and save it as one .keras file")
             others = [part for part in parts if _framework_by_suffix(part) in ("onnx", "keras")]
             if others and not any(map(_is_tensorflow_part, parts)):
                 raise InputError(f"this is a folder; give the model's own file, such as {others[0]}")
@@ -77,7 +80,7 @@ def framework_at(path: Path) -> str:
         if framework is None:
             raise InputError(
                 "not a model format that bnfold reads; give a .onnx, .keras, .h5, .hdf5, .pb or .pbtxt file, "
-                "a SavedModel folder or a TensorFlow checkpoint"
+                "a SavedModel folder or a TensorFlow checkpoint, or fold a PyTorch model in Python"
             )
         return framework
 

@@ -51,6 +51,13 @@ def test_a_folder_given_for_the_model_in_it(refuses):
     assert "such as export/model.onnx" in refuses("fold", "export", "-o", "fast.onnx")
 
 
+def test_an_unzipped_keras_model_is_not_taken_for_its_weights(refuses):
+    Path("hub").mkdir()
+    for name in ("config.json", "metadata.json", "model.weights.h5"):
+        Path("hub", name).write_text("contents")
+    assert "hub: this is an unzipped Keras model" in refuses("inspect", "hub")
+
+
 def test_a_pipe_is_not_waited_for(refuses):
     os.mkfifo("pipe.onnx")
     assert "pipe.onnx: not a regular file" in refuses("inspect", "pipe.onnx")
@@ -143,6 +150,25 @@ def test_a_sample_that_is_no_array(refuses):
     assert "x.npz: it holds something other than plain arrays" in refuses(*FOLD, "--sample", "x.npz")
 
 
+@pytest.mark.parametrize(("name", "write"), [("x.npy", np.save), ("x.npz", np.savez), ("x.npz", np.savez_compressed)])
+def test_a_mutated_sample_gives_a_result_or_a_clear_error(run, name, write):
+    write(name, images(1))
+    valid, rng, statuses = Path(name).read_bytes(), np.random.default_rng(0), set()
+    for _ in range(40):
+        mutant = np.frombuffer(valid, np.uint8).copy()
+        mutant[rng.integers(-100, 130)] = rng.choice(list(b"0129-,()'<>fiuOUV\x00\xff"))  # The headers lie at the ends.
+        Path(name).write_bytes(mutant)
+        status, _, err = run("inspect", "model.onnx", "--sample", name)
+        assert (status, err) == (0, "") or (status == 2 and name in err and "--verbose" not in err), err
+        statuses.add(status)
+    assert statuses == {0, 2}
+
+
+def test_a_model_past_the_limit_of_nodes(refuses, monkeypatch):
+    monkeypatch.setattr(limits, "NODES", 5)
+    assert "model.onnx: the number of nodes is 6, above bnfold's limit of 5" in refuses(*FOLD)
+
+
 def test_a_sample_that_unpacks_past_the_limit(refuses, monkeypatch):
     monkeypatch.setattr(limits, "UNPACKED_ARCHIVE_BYTES", 1000)
     np.savez_compressed("x.npz", np.zeros((1, 4, 8, 8)))
@@ -197,6 +223,11 @@ def test_an_output_format_that_does_not_match(refuses, source, target):
 def test_an_output_in_a_missing_folder(refuses):
     assert "there is no folder nowhere" in refuses("fold", "model.onnx", "-o", "nowhere/fast.onnx")
     assert "there is no folder nowhere" in refuses(*FOLD, "--html", "nowhere/report.html")
+
+
+def test_a_report_is_not_sent_to_a_stream(refuses):
+    assert "not to a stream" in refuses(*FOLD, "--json", "-")
+    assert "not to a stream" in refuses(*FOLD, "--html", os.devnull)
 
 
 def test_force_replaces_no_folder_or_pipe_by_a_file(refuses):

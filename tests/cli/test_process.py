@@ -71,6 +71,19 @@ def test_a_reader_that_leaves_early_is_no_failure():
     assert process.returncode == 0
 
 
+def test_a_name_that_the_outputs_encoding_lacks_is_spelled_out(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    run = bnfold("fold", "model.onnx", "-o", "模型.onnx")
+    assert (run.returncode, run.stderr) == (0, "") and r"Wrote \u6a21\u578b.onnx" in run.stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_standard_output_on_a_full_disk_gets_one_message():
+    with Path("/dev/full").open("w") as full:
+        run = subprocess.run([*COMMAND, "inspect", "model.onnx"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert run.returncode == 2 and run.stderr.count("\n") == 1 and "standard output cannot be written" in run.stderr
+
+
 def test_a_full_disk_harms_nothing():
     onnx.save(residual_net(40), "model.onnx")
     before = contents(Path.cwd())

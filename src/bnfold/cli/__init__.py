@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import io
 import os
 import signal
 import sys
@@ -25,6 +26,9 @@ def main() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
     # As an exception, a kill unwinds the stack, which removes any draft.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # A name may not fit the output's encoding, as when Windows redirects it to a file.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="bnfold")
     except SystemExit as stop:

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from bnfold import progress
-from bnfold.errors import Error, VerificationError
+from bnfold.errors import Error, InputError, VerificationError
 from bnfold.report.terminal import Line
 from bnfold.report.text import printable
 
@@ -26,8 +26,7 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         """A reader that has seen enough, such as head, must not turn the status into "verification failed"."""
         self.quiet = True
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), self.file.fileno())
+        _send_nowhere(self.file.fileno())
 
 
 @contextmanager
@@ -40,6 +39,7 @@ def running(*models: Path, verbose: bool) -> Iterator[list[Line]]:
                 stack.enter_context(_muted(sys.stdout))
                 stack.enter_context(_showing_progress(stack.enter_context(_muted(sys.stderr))))
             yield lines
+        _show(lines)
     except Exception as error:
         errors = _Console(stderr=True, highlight=False)
         if verbose:
@@ -47,10 +47,21 @@ def running(*models: Path, verbose: bool) -> Iterator[list[Line]]:
         message = str(error) if isinstance(error, Error) else f"{', '.join(map(str, models))}: {_unforeseen(error)}"
         errors.out("\n".join(map(printable, f"bnfold: {message}".split("\n"))))
         raise typer.Exit(DIFFERENT if isinstance(error, VerificationError) else BAD_INPUT) from error
-    output = _Console(highlight=False)
-    with output:
-        for text, style in lines:
-            output.out(text, style=style)
+
+
+def _show(lines: list[Line]) -> None:
+    try:
+        with _Console(highlight=False) as output:
+            for text, style in lines:
+                output.out(text, style=style)
+    except OSError as error:
+        _send_nowhere(sys.stdout.fileno())  # Or Python would try the rest again as it exits.
+        raise InputError(f"the work is done, but standard output cannot be written: {error.strerror}") from error
+
+
+def _send_nowhere(descriptor: int) -> None:
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
 
 
 def _unforeseen(error: Exception) -> str:
@@ -66,8 +77,7 @@ def _muted(stream: TextIO) -> Iterator[TextIO]:
     descriptor = stream.fileno()
     with os.fdopen(os.dup(descriptor), "w", encoding=stream.encoding, errors="backslashreplace") as heard:
         try:
-            with Path(os.devnull).open("wb") as nowhere:
-                os.dup2(nowhere.fileno(), descriptor)
+            _send_nowhere(descriptor)
             yield heard
         finally:
             stream.flush()

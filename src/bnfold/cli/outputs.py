@@ -34,6 +34,8 @@ class Outputs:
         taken = [*self.sources, *filter(None, [self.model])]
         for path in filter(None, (self.json, self.html)):
             with files.naming(path):
+                if path == Path("-") or path.parent == Path("/dev"):
+                    raise InputError("a report is written to a file, not to a stream; give a file's name")
                 check_destination(path)
                 if path.resolve() in map(Path.resolve, taken):
                     raise InputError("this command already uses that file; give the report another name")
