@@ -91,7 +91,8 @@ def weighted(given: dict[str, Any], rank: int, *, transposed: bool = False) -> W
     weight, bias = given.get("weight"), given.get("bias")
     if weight is None or not is_plain(weight) or not (bias is None or (is_plain(bias) and bias.ndim == 1)):
         return None
-    if weight.ndim not in (2, rank) or not weight.numel():
+    # A conv on an unbatched input has its channels on another axis, and a vector as a weight drops them.
+    if weight.ndim not in (2, max(rank, 2)) or not weight.numel():
         return None
     settings = {name: setting for name, setting in given.items() if name not in ("input", "weight", "bias")}
     found = Weighted(weight, bias, settings, transposed)

@@ -100,6 +100,12 @@ class Proof:
         operand = operands[position] if position < len(operands) else None
         return next(iter(operand.sources)) if isinstance(operand, Open) and len(operand.sources) == 1 else None
 
+    def is_sure(self, op: Op, position: int) -> bool:
+        """Whether the op never gets another tensor, which might have other sizes, in the place of this input."""
+        value, operands = op.inputs[position], self._operands.get(self.site(op), [])
+        found = values.sources(operands[position]) if position < len(operands) else set()
+        return self.trusting or (found == {self.source(value)} and (value.producer is not None or self.is_fork(value)))
+
     def is_fork(self, value: Value) -> bool:
         """Whether the tensor's readers get one and the same tensor in every call. A merge needs it even if pinned."""
         if self.trusting or len(value.readers) < 2:
@@ -130,8 +136,11 @@ class Proof:
         positional, keywords = _arguments(given)
         if positional is None or keywords is None or keywords.rest:
             return None
-        named = (*enumerate(positional.values), *zip(keywords.keys or (), keywords.values, strict=True))
-        found = {key for key, value in named if key != 0 and isinstance(key, int | str) and not is_fixed(value)}
+        named = dict((*enumerate(positional.values), *zip(keywords.keys or (), keywords.values, strict=True)))
+        found = {key for key, value in named.items() if key != 0 and isinstance(key, int | str) and not is_fixed(value)}
+        # The number of widths says which axes are padded.
+        if op.name == "pad" and not self.trusting and not all(_has_one_length(named.get(key)) for key in found):
+            return None
         return found | ({len(positional.values)} if positional.rest else set()) or None
 
     def sizes(self, op: Op) -> list[str]:
@@ -173,6 +182,10 @@ class Proof:
 
 def _varying(given: values.Value) -> list[values.Value]:
     return [leaf for leaf in leaves(given, split=False) if not is_fixed(leaf)]
+
+
+def _has_one_length(value: values.Value | None) -> bool:
+    return isinstance(value, Items) and not value.rest
 
 
 def _is_call_of(callee: values.Value, op: Op) -> bool:

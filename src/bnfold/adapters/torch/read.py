@@ -100,7 +100,7 @@ class Reader:
         elif isinstance(meaning, Affine) and meaning.statistics:
             is_layer = op.call.path and _holds_statistics(self.editor.modules[op.call.path])
             self._add_norm(origin, meaning, (self.editor.irreplaceable(op.call.path) if is_layer else None) or in_code)
-        elif isinstance(meaning, Affine) and self._follows_normalising(op):
+        elif op in self.sizes.unplaced or (isinstance(meaning, Affine) and self._follows_normalising(op)):
             self._add(origin, Opaque(), in_code)
         elif isinstance(meaning, Clamp):
             self._add(

@@ -35,6 +35,8 @@ class Sizes:
         self._proof = proof
         self._fixed: dict[Value, set[int]] = {}
         self.reshapes: dict[Op, Reshape | None] = {}
+        self.unplaced: set[Op] = set()
+        """Concats whose parts may start elsewhere in other calls."""
         for op, meaning in reversed(list(meanings.items())):
             if op.inputs and op.outputs:
                 self.fixed(op.inputs[0]).update(self._demanded(op, meaning))
@@ -44,8 +46,11 @@ class Sizes:
                 after = reshape.after if reshape else ()
                 self.fixed(op.outputs[0]).update(axis for axis, size in enumerate(after) if isinstance(size, int))
             elif op.inputs:
+                if isinstance(meaning, Concat) and not self._has_placed_parts(op, meaning.axis):
+                    self.unplaced.add(op)
+                produced = self._produced(op, meaning)
                 for value in op.outputs:
-                    self.fixed(value).update(self._produced(op, meaning))
+                    self.fixed(value).update(produced)
 
     def fixed(self, value: Value) -> set[int]:
         return self._fixed.setdefault(value, set())
@@ -59,6 +64,16 @@ class Sizes:
             return Mix((split.axis,))
         start = sum(earlier.shape[split.axis] for earlier in op.outputs[: value.position])
         return Select({split.axis: slice(start, start + value.shape[split.axis])})
+
+    def _given(self, op: Op, position: int = 0) -> set[int]:
+        """The axes along which whatever the op gets at this position has the recorded size."""
+        return self.fixed(op.inputs[position]) if self._proof.is_sure(op, position) else set()
+
+    def _has_placed_parts(self, op: Op, axis: int) -> bool:
+        """A total that the readers demand settles the size of one part. A size that is left unknown misleads nobody."""
+        unsure = [value for at, value in enumerate(op.inputs) if axis not in self._given(op, at)]
+        is_settled = len(unsure) == 1 and axis in self.fixed(op.outputs[0])
+        return is_settled or not any(axis in self.fixed(value) for value in unsure)
 
     def _demanded(self, op: Op, meaning: Meaning | None) -> set[int]:
         """The axes of the input along which any other size raises."""
@@ -76,7 +91,7 @@ class Sizes:
         return set()
 
     def _produced(self, op: Op, meaning: Meaning | None) -> set[int]:
-        fixed, rank = self.fixed(op.inputs[0]), len(op.inputs[0].shape)
+        fixed, rank = self._given(op) | self._demanded(op, meaning), len(op.inputs[0].shape)
         if isinstance(meaning, Weighted):
             return {rank - 1} | fixed if meaning.weight.ndim == 2 else {1} | (fixed & {0})
         if isinstance(meaning, Affine | Identity | Clamp | Leaky | Pad | Select | Split) or op.name in _ELEMENTWISE:
@@ -84,8 +99,9 @@ class Sizes:
         if isinstance(meaning, Transpose):
             return {axis for axis, source in enumerate(meaning.order) if source in fixed}
         if isinstance(meaning, Sum | Concat):
-            every = set.intersection(*map(self.fixed, op.inputs))
-            some = {axis for value in op.inputs for axis in self.fixed(value) if value.shape[axis] > 1}
+            each = [self._given(op, at) for at in range(len(op.inputs))]
+            every = set.intersection(*each)
+            some = {axis for value, axes in zip(op.inputs, each, strict=True) for axis in axes if value.shape[axis] > 1}
             return every | some - ({meaning.axis} if isinstance(meaning, Concat) else set())
         if not isinstance(meaning, Mix):
             return set()
@@ -102,7 +118,7 @@ class Sizes:
 
     def _reshape(self, op: Op, axes: tuple[int, ...]) -> Reshape | None:
         source, result = op.inputs[0], op.outputs[0]
-        shape = self.shape(source)
+        shape = self.shape(source) if self._proof.is_sure(op, 0) else (None,) * len(source.shape)
         if op.name in ("unsqueeze", "getitem"):
             return Reshape.unsqueezing(shape, axes)
         if op.name == "squeeze":

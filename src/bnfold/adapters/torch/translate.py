@@ -38,6 +38,9 @@ Rule = Callable[[Op, Given], Meaning | None]
 _RULES: dict[str, tuple[Rule, list[str], set[str]]] = {}
 
 NORM_TENSORS = ("running_mean", "running_var", "weight", "bias")
+_BARE_NORM = "input weight bias running_mean running_var training momentum eps cudnn_enabled"
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+"""PyTorch takes these keywords in the place of its own."""
 
 
 def rule(names: str, parameters: str = "input", *, free: str = "") -> Callable[[Rule], Rule]:
@@ -51,25 +54,29 @@ def rule(names: str, parameters: str = "input", *, free: str = "") -> Callable[[
     return register
 
 
+def _parameters(op: Op) -> list[str]:
+    return _BARE_NORM.split() if op.function is torch.batch_norm else _RULES[op.name][1]
+
+
 def arguments_of(op: Op) -> Given:
-    parameters = _RULES[op.name][1]
-    if op.function is torch.batch_norm:
-        parameters = ["input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"]
+    parameters = _parameters(op)
     given = dict(zip(parameters, op.arguments, strict=False))
     if len(op.arguments) > len(parameters) and parameters[-1] in ("dims", "shape"):
         given[parameters[-1]] = op.arguments[len(parameters) - 1 :]
-    return given | {{"axis": "dim", "keepdims": "keepdim"}.get(name, name): item for name, item in op.keywords.items()}
+    return given | {_NUMPY_NAMES.get(name, name): item for name, item in op.keywords.items()}
 
 
 def translate(op: Op, open_arguments: set[int | str] | None) -> Meaning | None:
     """None if the op is not known exactly."""
     if op.name not in _RULES or open_arguments is None or not op.inputs or not op.outputs or "out" in op.keywords:
         return None
-    function, parameters, free = _RULES[op.name]
+    (function, _, free), parameters = _RULES[op.name], _parameters(op)
     names = {key if isinstance(key, str) else parameters[min(key, len(parameters) - 1)] for key in open_arguments}
     dtypes = {value.dtype for value in (*op.inputs, *op.outputs)}
     if not names <= free or len(dtypes) > 1 or not dtypes <= FLOATS.keys() or not op.inputs[0].shape:
         return None
+    if any(_NUMPY_NAMES.get(name, name) in parameters[: len(op.arguments)] for name in op.keywords):
+        return None  # An old overload, such as `add(alpha, other=...)`, whose parameters are in another order.
     given = arguments_of(op) | {"open": names}
     if len(op.inputs) > 1 and function not in (_arithmetic, _concat):
         return None
@@ -100,7 +107,9 @@ rule("conv_transposeNd", linear.TRANSPOSED)(_weighted)
 @rule("batch_norm", "input running_mean running_var weight bias training momentum eps", free="momentum")
 def _batch_norm(op: Op, given: Given) -> Meaning | None:
     mean, variance, gamma, beta = (given.get(name) for name in NORM_TENSORS)
-    if given.get("training") or mean is None or variance is None or not (is_plain(mean) and is_plain(variance)):
+    if given.get("training") or mean is None or variance is None:
+        return None
+    if not all(each is None or is_plain(each) for each in (mean, variance, gamma, beta)):
         return None
     statistics = Statistics(
         to_float64(mean),
@@ -117,16 +126,19 @@ def _arithmetic(op: Op, given: Given) -> Meaning | None:
     first, second = given.get("input"), given.get("other")
     if op.name == "rsub":
         first, second = second, first
-    sign = (-1.0 if "sub" in op.name else 1.0) * given.get("alpha", 1)
-    adds = "add" in op.name or "sub" in op.name
+    alpha = given.get("alpha", 1)
     if (
         given.get("rounding_mode")
+        or not isinstance(alpha, int | float)
         or len(op.arguments) > 2
         or any(len(v.shape) != len(op.outputs[0].shape) for v in op.inputs)
     ):
         return None
+    sign = (-1.0 if "sub" in op.name else 1.0) * alpha
+    adds = "add" in op.name or "sub" in op.name
     if len(op.inputs) == 2:
-        return Sum((1.0, sign)) if adds else None
+        # The inputs are in the order of the call, which `rsub` and keywords turn around.
+        return Sum((1.0, sign) if first is op.inputs[0] else (sign, 1.0)) if adds else None
     data_first = isinstance(first, Value)
     constant = second if data_first else first
     if op.inputs[0].shape != op.outputs[0].shape or not (is_plain(constant) or isinstance(constant, int | float)):
@@ -159,7 +171,7 @@ def _relu(op: Op, given: Given) -> Meaning | None:
 
 @rule("hardtanh", "input min_val max_val")
 def _hardtanh(op: Op, given: Given) -> Meaning | None:
-    return Clamp.between(given.get("min_val", -1), given.get("max_val", 1))
+    return _clamp(op, {"min": given.get("min_val", -1), "max": given.get("max_val", 1)})
 
 
 @rule("clamp clip clamp_min", "input min max")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bnfold.adapters.torch.paths import calls, objects
+from bnfold.adapters.torch.paths import calls, library, objects
 from bnfold.adapters.torch.paths.bytecode import WHOLE_LAYER, Place
 from bnfold.adapters.torch.paths.facts import Facts, Output, Site
 from bnfold.adapters.torch.paths.frames import Frame, Scope
@@ -140,17 +140,21 @@ class Explorer:
 
     def write(self, target: Value) -> None:
         """An op in place: on a tensor, or `+=` on a list."""
-        for source in sources(target):
-            self.facts.written.setdefault(source, self.place)
-        for alias in (alias for leaf in leaves(target) if isinstance(leaf, Open) for alias in leaf.aliases):
-            self.facts.written.setdefault(alias, self.place)
         for option in options(target):
             if isinstance(option, Items):
                 self.entry.changed |= option.origins
-            elif isinstance(option, Open) and option.fixed:
-                self.entry.changed.update(source.site for source in option.sources if isinstance(source, Output))
             elif isinstance(option, Known) and isinstance(option.item, list | dict | set):
                 self.entry.changed.add(id(option.item))
+        tensors, seen = list(leaves(target)), set[Site]()
+        for tensor in tensors:
+            for key in (*sources(tensor), *(tensor.aliases if isinstance(tensor, Open) else ())):
+                self.facts.written.setdefault(key, self.place)
+            sites = {source.site for source in sources(tensor) if isinstance(source, Output)}
+            if isinstance(tensor, Open) and tensor.fixed:
+                self.entry.changed |= sites
+            for site in sites - seen:
+                tensors += library.viewed(self.facts.sites.get(site, UNBOUND))
+            seen |= sites
 
     def change(self, owner: Value, stored: Value, name: str | None = None) -> None:
         """An attribute or an item is set, or a method that may do so is called."""

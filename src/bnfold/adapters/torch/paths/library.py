@@ -158,6 +158,26 @@ def call_op(explorer: Explorer, callee: Value, name: str, arguments: Items, keyw
     return explorer.primitive(callee, (arguments, keywords), parts=name in _SPLITS)
 
 
+def viewed(given: Value) -> list[Value]:
+    """The operands of an op whose memory its result may share."""
+    if not isinstance(given, Items) or len(given.values) < 2:
+        return list(leaves(given))
+    callees = [option.item for option in options(given.values[0]) if isinstance(option, Known)]
+    names = [callee if isinstance(callee, str) else getattr(callee, "__name__", "") for callee in callees]
+    return list(leaves(given.values[1])) if any(map(_may_return_a_view, names)) else []
+
+
+@functools.cache
+def _may_return_a_view(name: str) -> bool:
+    """PyTorch's schemas say so, with a few omissions. A method that has no schema, such as `float`, is taken to."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else []
+    if not schemas:
+        return name == "[]" or hasattr(torch.Tensor, name)
+    results = (result for schema in schemas for result in schema.returns)
+    is_omitted = "dropout" in name or name in ("data", "type_as")
+    return is_omitted or any(result.alias_info and not result.alias_info.is_write for result in results)
+
+
 def _note_listed(explorer: Explorer, operands: Value) -> None:
     """A weight without its attribute came from a listing, which a stand-in layer would answer differently."""
     for leaf in leaves(operands):
