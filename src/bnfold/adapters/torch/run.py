@@ -76,11 +76,17 @@ def run_region(
             nodes.add(node)
             pending += node.inputs
     values = {tensor: to_tensor(np.array(array), device) for tensor, array in given.items()}
-    for node in sorted(nodes - (edits.dropped if edits else set()), key=lambda node: node.position):
+    order = sorted(nodes - (edits.dropped if edits else set()), key=lambda node: node.position)
+    # A region can span the whole model, so each tensor goes after its last reader.
+    last_reader = {tensor: node for node in order for tensor in node.inputs} | dict.fromkeys(taps)
+    for node in order:
         if edits and node in edits.terms:
             values[node.output] = torch.stack([values[node.inputs[at]] for at in edits.terms[node]]).sum(0)
         else:
             values[node.output] = _run_node(model, edits, node, [values[tensor].clone() for tensor in node.inputs])
+        for tensor in node.inputs:
+            if last_reader[tensor] is node:
+                values.pop(tensor, None)
     return {tensor: to_array(values[tensor]) for tensor in taps}
 
 
