@@ -40,6 +40,12 @@ def test_bad_usage_has_status_2():
     assert run.returncode == 2 and "--output" in run.stderr
 
 
+def test_a_broken_installation_is_blamed_and_not_the_model():
+    Path("onnx.py").write_text("import numpy\nnumpy.a_name_that_it_lacks")  # The current folder is searched first.
+    run = bnfold("inspect", "model.onnx")
+    assert run.returncode == 2 and "fail on import (AttributeError" in run.stderr and "pip install" in run.stderr
+
+
 def test_noise_from_python_and_c_stays_out_unless_asked_for():
     Path("noisy.py").write_text(
         "import ctypes, os\nprint('noise')\nos.write(2, b'noise')\nctypes.CDLL(None).puts(b'noise')"

@@ -47,8 +47,11 @@ def _instead_of(given: Any) -> str:
 def adapter(framework: str) -> Adapter:
     try:
         return cast(Adapter, importlib.import_module(f"{__name__}.{framework}"))
-    except ModuleNotFoundError as error:
-        raise InputError(f"{error.name} is not installed: {_how_to_install(framework)}") from error
+    except Exception as error:  # Packages that do not suit each other fail in any way, and the model is not to blame.
+        cause = f"the packages for {framework} fail on import ({type(error).__name__}: {error})"
+        if isinstance(error, ModuleNotFoundError):
+            cause = f"{error.name} is not installed"
+        raise InputError(f"{cause}: {_how_to_install(framework)}") from error
 
 
 def _how_to_install(extra: str) -> str:
