@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,22 +50,24 @@ Run = Callable[[Sample], Values]
 
 @dataclass(frozen=True)
 class Baseline:
-    """The original's values on some samples, and on the first of them moved by one last bit.
-
-    On the others it is taken not to move at all, which is stricter, until a gap there makes it worth measuring.
-    """
+    """The original's values on some samples."""
 
     samples: Sequence[Sample]
     values: Sequence[Values]
-    shaken: Sequence[Values]
+    roundings: Sequence[Mapping[Label, float]]
+    """How far each value moves when the sample moves by one last bit.
+
+    After the first sample it is taken not to move at all, which is stricter, until a gap makes it worth measuring.
+    """
     coarsest: float
     """The last bit of the coarsest dtype that the model computes in."""
 
     @classmethod
     def of(cls, run: Run, runs: Sequence[tuple[Sample, Values]], coarsest: float) -> Baseline:
-        rng = np.random.default_rng(1)
         samples, values = [sample for sample, _ in runs], [values for _, values in runs]
-        return cls(samples, values, [run(jittered(samples[0], rng, coarsest)), *values[1:]], coarsest)
+        shaken = run(jittered(samples[0], np.random.default_rng(1), coarsest))
+        first = {label: _response(value, shaken.get(label)) for label, value in values[0].items()}
+        return cls(samples, values, [first, *({} for _ in values[1:])], coarsest)
 
 
 def margin(last_bit: float) -> float:
@@ -75,7 +77,7 @@ def margin(last_bit: float) -> float:
 
 def compare(
     baseline: Baseline,
-    results: Sequence[Values],
+    results: Iterable[Values],
     original: Callable[[], Run],
     nudged: Callable[[], Run] | None = None,
 ) -> dict[Label, Comparison]:
@@ -85,11 +87,11 @@ def compare(
     """
     gaps = [
         {
-            label: _Gap(value, result.get(label), shaken.get(label), baseline.coarsest)
+            label: _Gap(value, result.get(label), roundings.get(label, 0), baseline.coarsest)
             for label, value in values.items()
             if label in result or label.where == "output"
         }
-        for values, shaken, result in zip(baseline.values, baseline.shaken, results, strict=True)
+        for values, roundings, result in zip(baseline.values, baseline.roundings, results, strict=True)
     ]
     if nudged and not all(gap.ok for row in gaps for gap in row.values()):
         for row, shaken in zip(gaps, map(nudged(), baseline.samples), strict=True):
@@ -106,11 +108,11 @@ def compare(
 class _Gap:
     """One tensor on one sample."""
 
-    def __init__(self, expected: Value, actual: Value | None, shaken: Value | None, coarsest: float) -> None:
+    def __init__(self, expected: Value, actual: Value | None, rounding: float, coarsest: float) -> None:
         self.expected = expected
         self.last_bit = max(coarsest, resolution(expected.elements.dtype)) if is_float(expected.elements.dtype) else 0
         self.error = distance(expected, actual)
-        self.rounding = max(self.last_bit, _response(expected, shaken))
+        self.rounding = max(self.last_bit, rounding)
         self.tolerance = self.rounding * margin(self.last_bit)
         if not self.ok and actual is not None:
             self.widen(_saturation_step(expected, actual), margin(self.last_bit))
@@ -210,7 +212,7 @@ def _floored(size: float, dtype: np.dtype[Any]) -> float:
 
 
 def _response(expected: Value, shaken: Value | None) -> float:
-    response = 0.0 if shaken is expected else distance(expected, shaken)
+    response = distance(expected, shaken)
     return math.inf if math.isnan(response) else response
 
 

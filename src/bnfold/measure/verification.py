@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -191,13 +191,13 @@ def _outputs_with_nan(values: Values) -> list[str]:
     ]
 
 
-def _candidate_results(original: Subject, candidate: Subject, taps: Taps, baseline: Baseline) -> list[Values]:
+def _candidate_results(original: Subject, candidate: Subject, taps: Taps, baseline: Baseline) -> Iterator[Values]:
     try:
         run = _runner(candidate, taps)
-        results = [run(running.for_model(sample, original, candidate)) for sample in baseline.samples]
+        for sample, expected in zip(baseline.samples, baseline.values, strict=True):
+            yield _under_names_of(expected, run(running.for_model(sample, original, candidate)))
     except CannotRun as error:
         raise VerificationError(f"the original runs, but the other model does not: {error}") from error
-    return [_under_names_of(values, result) for values, result in zip(baseline.values, results, strict=True)]
 
 
 def _under_names_of(expected: Values, actual: Values) -> Values:
@@ -223,7 +223,7 @@ def _compare_region(original: Subject, folded: Subject, region: Region, coarsest
     run = runner(original)
     inputs = [Input(name, _source_shape(tensor), tensor.dtype) for name, tensor in sources.items()]
     baseline = Baseline.of(run, running.run_generated(inputs, run, REGION_SIZES), coarsest)
-    found = compare(baseline, list(map(runner(folded), baseline.samples)), lambda: run)
+    found = compare(baseline, map(runner(folded), baseline.samples), lambda: run)
     if len(found) < len(region.checks) or any(each.ok and is_erratic(each) for each in found.values()):
         raise CannotRun("its result cannot be observed, or is random")
     return {label: replace(comparison, informative=True) for label, comparison in found.items()}
