@@ -9,11 +9,12 @@ import sys
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from bnfold import files, limits
+from bnfold import files, limits, progress
+from bnfold.adapters import adapter
 from bnfold.errors import Error, InputError
 from bnfold.graph import Array
 
@@ -36,7 +37,16 @@ def load_models(paths: Sequence[Path], imports: Sequence[str] | None, trust_code
         files.framework_at(path)  # A mistyped second path should not wait for the first model to load.
     for module in imports or ():
         _import(module)
-    return [files.load(path, trust_code) for path in paths]
+    return [_load_model(path, trust_code) for path in paths]
+
+
+def _load_model(path: Path, trust_code: bool) -> Any:
+    if files.framework_at(path) != "onnx":
+        return files.load(path, trust_code)
+    # No command needs a ModelProto, which costs a copy of each weight on every way in and out.
+    with files.naming(path):
+        progress.step(f"Reading {path.name}")
+        return cast(Any, adapter("onnx")).load_detached(path)
 
 
 def load_arrays(path: Path) -> Array | tuple[Array, ...] | dict[str, Array]:

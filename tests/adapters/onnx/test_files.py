@@ -9,7 +9,7 @@ import pytest
 from onnx import AttributeProto, helper
 
 import bnfold
-from bnfold.adapters.onnx import ExternalModel, files, open_model
+from bnfold.adapters.onnx import ExternalModel, files, load_detached, open_model, wire
 from bnfold.adapters.onnx.protos import all_graphs, all_tensors
 from bnfold.adapters.protocol import Request
 from bnfold.plan import plan
@@ -151,13 +151,56 @@ def test_model_and_data_linked_from_a_download_cache_load(tmp_path):
     assert len(bnfold.inspect(bnfold.load(tmp_path / "snapshot" / "in.onnx")).removed) == 3
 
 
-def test_file_cut_anywhere_gets_a_clear_error(tmp_path):
+@pytest.fixture(params=["whole", "detached"])
+def load(request, monkeypatch):
+    """Each way to read a file. Detached, even these small weights stay outside the message."""
+    if request.param == "whole":
+        return bnfold.load
+    monkeypatch.setattr(wire, "_DETACHED_FROM_BYTES", 16)
+    return load_detached
+
+
+@pytest.mark.parametrize("constants", ["initializers", "nodes"])
+def test_each_way_of_loading_saves_the_same_models(tmp_path, load, constants):
+    model, path = sample_model(constants), tmp_path / "model.onnx"
+    model.doc_string = "A model."
+    for tensor in model.graph.initializer:
+        tensor.doc_string = "A field that follows the data."
+    onnx.save(model, path)
+    bnfold.save(load(path), path)
+    assert onnx.load(path) == model
+    bnfold.save(bnfold.fold(load(path))[0], path)
+    assert onnx.load(path) == bnfold.fold(model)[0]
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_detached_weights_are_in_aligned_arrays_and_not_in_the_message(tmp_path):
+    net = Net()
+    model = net.model(net.op("MatMul", net.input("n", 200), net.random(200, 100)))
+    onnx.save(model, tmp_path / "model.onnx")
+    loaded = load_detached(tmp_path / "model.onnx")
+    (data,) = loaded.data.values()
+    assert data.tobytes() == model.graph.initializer[0].raw_data
+    assert data.view(np.float32).flags.aligned
+    assert loaded.proto.ByteSize() < 1000
+
+
+def test_file_with_weights_both_inside_and_beside_it_stays_external(tmp_path, load):
+    model = sample_model()
+    source = save_external(model, tmp_path / "in.onnx", size_threshold=2000)
+    (tmp_path / "out").mkdir()
+    bnfold.save(bnfold.fold(load(source))[0], path := tmp_path / "out" / "out.onnx")
+    assert len(contents(path.parent)) == 2
+    assert_same(model, path)
+
+
+def test_file_cut_anywhere_gets_a_clear_error(tmp_path, load):
     net = Net()
     whole = net.model(net.norm(net.conv(net.input("n", 4, 3, 3), size=1))).SerializeToString()
     for length in range(len(whole)):
         (path := tmp_path / "cut.onnx").write_bytes(whole[:length])
         with pytest.raises(bnfold.InputError, match=r"cut\.onnx.*(truncated|empty)"):
-            bnfold.load(path)
+            load(path)
 
 
 def mutate_bytes(model, rng):
@@ -245,12 +288,12 @@ def gap(model, other, gain=1):
 
 @pytest.mark.parametrize("mutate", [mutate_bytes, mutate_fields])
 @pytest.mark.parametrize("constants", ["initializers", "nodes"])
-def test_mutated_files_give_results_or_clear_errors(tmp_path, mutate, constants):
+def test_mutated_files_give_results_or_clear_errors(tmp_path, load, mutate, constants):
     model, path, outcomes = sample_model(constants), tmp_path / "mutant.onnx", collections.Counter()
     for seed in range(150):
         path.write_bytes(mutate(model, random.Random(seed)))
         try:
-            folded, report = bnfold.fold(bnfold.load(path))
+            folded, report = bnfold.fold(load(path))
             bnfold.save(folded, path)
         except bnfold.InputError:
             outcomes["refused"] += 1

@@ -5,16 +5,20 @@ from __future__ import annotations
 import copy
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError, Message
-from onnx import GraphProto, ModelProto
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
 
+from bnfold.adapters.onnx import wire
 from bnfold.adapters.onnx.flatten import flatten
-from bnfold.adapters.onnx.protos import all_tensors, copy_fields
-from bnfold.adapters.onnx.weights import ExternalModel, Weights, byte_count, point, stubs, where
+from bnfold.adapters.onnx.protos import all_tensors
+from bnfold.adapters.onnx.weights import ExternalModel, Weights, byte_count, is_stub, point, stubs, where
 from bnfold.adapters.protocol import LFS_POINTER
 from bnfold.errors import InputError
 from bnfold.graph import Array
@@ -28,14 +32,36 @@ _ALIGNMENT = 64
 
 
 def load(path: Path, *, trust_code: bool) -> ModelProto | ExternalModel:
+    with _parsing(path):
+        model = ModelProto.FromString(_contents(path).data)
+    data = _external_data(model, path)
+    return ExternalModel(model, data) if data else model
+
+
+def load_detached(path: Path) -> ExternalModel:
+    """For a caller that needs no ModelProto: large weights stay in arrays, which are then never copied."""
+    with _parsing(path):
+        model, detached = wire.read(path)
+    data = _external_data(model, path)
+    in_one_file = not data
+    for tensor, raw in detached:
+        Weights(data).adopt(raw, tensor)
+    return ExternalModel(model, data, in_one_file)
+
+
+@contextmanager
+def _parsing(path: Path) -> Iterator[None]:
     if path.stat().st_size > _PROTOBUF_BYTES:
         raise InputError(f"{path} is above 2 GB, which no ONNX file can be; export it with external data")
     try:
-        model = ModelProto.FromString(_contents(path).data)
+        yield
     except DecodeError as error:
         raise InputError(
             f"{path} is truncated, nested too deeply or not an ONNX model; download or export it again"
         ) from error
+
+
+def _external_data(model: ModelProto, path: Path) -> dict[str, Array]:
     if not model.graph.output or not (model.opset_import or model.ir_version < 3):
         raise InputError(f"{path} is truncated or not an ONNX model; download or export it again")
     data: dict[str, Array] = {}
@@ -49,7 +75,7 @@ def load(path: Path, *, trust_code: bool) -> ModelProto | ExternalModel:
             raise InputError(
                 f"{path}: its data file {location!r} is too short to hold {stub.name!r}; download or export both again"
             )
-    return ExternalModel(model, data) if data else model
+    return data
 
 
 def _data_file(model: Path, location: str) -> Array:
@@ -78,16 +104,27 @@ def _contents(file: Path) -> Array:
 
 def save(model: Any, path: Path) -> None:
     if isinstance(model, ExternalModel):
-        _save_external(copy.deepcopy(model.proto), Weights(dict(model.data)), path)
+        write = _save_filled if model.in_one_file and _fits_one_file(model.proto) else _save_external
+        write(copy.deepcopy(model.proto), Weights(dict(model.data)), path)
     elif not isinstance(model, ModelProto):
         raise InputError(f"a {type(model).__name__} is not a whole ONNX model; pass the ModelProto")
-    elif sum(byte_count(tensor) for tensor in all_tensors(model)) < _PROTOBUF_BYTES - _GRAPH_BYTES:
-        for stub in stubs(model):
-            Weights().source(stub)
-        _write(model, path)
+    elif _fits_one_file(model):
+        _save_filled(model, Weights(), path)
     else:
         flat = flatten(model)
         _save_external(flat.restored(), flat.weights, path)
+
+
+def _fits_one_file(model: ModelProto) -> bool:
+    return sum(byte_count(tensor) for tensor in all_tensors(model)) < _PROTOBUF_BYTES - _GRAPH_BYTES
+
+
+def _save_filled(model: ModelProto, weights: Weights, path: Path) -> None:
+    # The main graph's initializers come first, and are written straight from their arrays.
+    for tensor in islice(all_tensors(model), len(model.graph.initializer), None):
+        if is_stub(tensor):
+            weights.embed(tensor)
+    wire.write(model, path, weights)
 
 
 def _save_external(model: ModelProto, weights: Weights, path: Path) -> None:
@@ -105,29 +142,4 @@ def _save_external(model: ModelProto, weights: Weights, path: Path) -> None:
     unnamed.rename(path.with_name(name))
     for stub, (offset, length) in zip(external, places, strict=True):
         point(stub, location=name, offset=offset, length=length)
-    _write(model, path)
-
-
-def _write(model: ModelProto, path: Path) -> None:
-    """Node by node and tensor by tensor: serialising a message whole takes twice its size in memory."""
-    head, rest = ModelProto(), GraphProto()
-    copy_fields(model, head, skip=["graph"])
-    copy_fields(model.graph, rest, skip=["node", "initializer"])
-    parts: list[tuple[int, Message]] = [(GraphProto.NODE_FIELD_NUMBER, node) for node in model.graph.node]
-    parts += [(GraphProto.INITIALIZER_FIELD_NUMBER, tensor) for tensor in model.graph.initializer]
-    headers = [(_header(number, size := part.ByteSize()), size) for number, part in parts]
-    total = rest.ByteSize() + sum(len(header) + size for header, size in headers)
-    with path.open("wb") as file:
-        file.writelines([head.SerializeToString(), _header(ModelProto.GRAPH_FIELD_NUMBER, total)])
-        for (header, _), (_, part) in zip(headers, parts, strict=True):
-            file.writelines([header, part.SerializeToString()])
-        file.write(rest.SerializeToString())
-
-
-def _header(number: int, size: int) -> bytes:
-    """What protobuf puts before a nested message: its field's number and wire type, then its size, 7 bits a byte."""
-    header = bytearray([number << 3 | 2])
-    while size > 127:
-        header.append(size & 127 | 128)
-        size >>= 7
-    return bytes([*header, size])
+    wire.write(model, path)

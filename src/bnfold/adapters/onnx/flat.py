@@ -22,7 +22,8 @@ _CALLS = "bnfold.calls"
 class Flat:
     model: ModelProto
     weights: Weights
-    is_external: bool
+    external: ExternalModel | None
+    """The model that was opened, unless it was a plain ModelProto."""
     listed: set[str]
     """Initializers that are also inputs only because the exporter lists them all."""
     names: set[str]
@@ -107,12 +108,12 @@ class Flat:
         model = self.restored()
         data: dict[str, Any] = {}
         for stub in stubs(model):
-            if self.is_external and not isinstance(self.weights.source(stub), TensorProto):
+            if self.external and not isinstance(self.weights.source(stub), TensorProto):
                 location = where(stub)["location"]
                 data[location] = self.weights.sources[location]
             else:
                 self.weights.embed(stub)
-        return ExternalModel(model, data) if self.is_external else model
+        return replace(self.external, proto=model, data=data) if self.external else model
 
     def _restore_calls(self, model: ModelProto) -> None:
         graphs = [model.graph]

@@ -27,6 +27,7 @@ _VARIADIC_FROM = {
 
 
 def flatten(source: ModelProto | ExternalModel) -> Flat:
+    external = source if isinstance(source, ExternalModel) else None
     model, data = (source.proto, source.data) if isinstance(source, ExternalModel) else (source, {})
     if not model.graph.output:
         raise InputError("the model's graph has no outputs; export it again")
@@ -37,7 +38,7 @@ def flatten(source: ModelProto | ExternalModel) -> Flat:
     names: set[str] = set()
     for graph in protos.all_graphs(model.graph):
         names.update(protos.given_names(graph), protos.produced_names(graph.node), (node.name for node in graph.node))
-    flat = Flat(ModelProto(), Weights(dict(data)), source is not model, _listed(model), names)
+    flat = Flat(ModelProto(), Weights(dict(data)), external, _listed(model), names)
     protos.copy_fields(model, flat.model, skip=["graph"])
     _Flattener(flat, functions).graph(model.graph, flat.model.graph, _Scope())
     for stub in stubs(flat.model):

@@ -26,7 +26,10 @@ _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLi
 
 
 class Session:
-    """Some of a model's nodes, either run exactly as written or optimised as for deployment."""
+    """Some of a model's nodes, either run exactly as written or optimised as for deployment.
+
+    With `pooled`, runs reuse one pool of memory, all of which lives as long as the session or any of its results.
+    """
 
     def __init__(
         self,
@@ -36,11 +39,12 @@ class Session:
         outputs: Sequence[str],
         *,
         optimised: bool = False,
+        pooled: bool = False,
     ) -> None:
         with _running():
             self._model = _assemble(flat, nodes, inputs, outputs)
             self._outputs = list(outputs)
-            self._options = _options(optimised)
+            self._options = _options(optimised, pooled)
             self._is_random = not optimised and _seed(self._model)
             self._feed: dict[str, Array] = {}
             self._files: dict[str, Array] = {}
@@ -152,15 +156,16 @@ def _seed(model: ModelProto) -> bool:
     return bool(random)
 
 
-def _options(optimised: bool) -> ort.SessionOptions:
+def _options(optimised: bool, pooled: bool) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     threads = os.environ.get("OMP_NUM_THREADS", "")
     options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
     # Two sessions take turns, and the threads of the idle one would spin on the other's cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.enable_cpu_mem_arena = pooled
     if not optimised:
         # It would otherwise fold batch norms itself, in both of the models that are being compared.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_cpu_mem_arena = False
+        options.enable_mem_pattern = False
     return options

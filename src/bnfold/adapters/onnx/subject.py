@@ -87,7 +87,8 @@ class OnnxSubject:
         tapped, added = Probe(self.flat, self._renames, [graph]).locate(taps)
         outputs = [value.name for value in graph.output]
         wanted = list(dict.fromkeys([*outputs, *tapped.values()]))
-        session = Session(self.flat, [*graph.node, *added], list(map(_with_free_long_batch, self._accepted)), wanted)
+        inputs = list(map(_with_free_long_batch, self._accepted))
+        session = Session(self.flat, [*graph.node, *added], inputs, wanted, pooled=True)
 
         def run(sample: Sample) -> Result:
             values = session(sample.arrays)
@@ -107,7 +108,8 @@ class OnnxSubject:
 
     def timer(self, sample: Sample) -> Callable[[], object]:
         graph = self.flat.model.graph
-        session = Session(self.flat, graph.node, self._accepted, [value.name for value in graph.output], optimised=True)
+        outputs = [value.name for value in graph.output]
+        session = Session(self.flat, graph.node, self._accepted, outputs, optimised=True, pooled=True)
         return partial(session, sample.arrays)
 
     def variants(self, sample: Sample) -> Iterator[Variant]:
@@ -123,9 +125,9 @@ def _with_free_long_batch(value: ValueInfoProto) -> ValueInfoProto:
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Array]]:
-    """An output's arrays: it may be a sequence, a map or an absent optional."""
+    """An output's arrays, copied out of the session's pool: it may be a sequence, a map or an absent optional."""
     if isinstance(value, list | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(f"{name}[{key}]", item)
     elif value is not None:
-        yield name, np.asarray(value)
+        yield name, np.array(value)

@@ -5,6 +5,7 @@ A stub is a tensor marked as external. Its location names a data file or, after 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
@@ -31,6 +32,8 @@ class ExternalModel:
     proto: ModelProto = field(repr=False)
     data: Mapping[str, Array] = field(repr=False)
     """The bytes at each location that the tensors of `proto` name."""
+    in_one_file: bool = False
+    """Its data came from the model's own file, and is saved inside it again."""
 
     def to_proto(self) -> ModelProto:
         """A plain ModelProto that holds all its weights."""
@@ -44,10 +47,10 @@ class Weights:
 
     def detach(self, source: TensorProto, target: TensorProto) -> None:
         """Copy a tensor, leaving heavy data where it is."""
-        if is_stub(source) or not is_heavy(source) or source.data_type == TensorProto.STRING:
-            target.CopyFrom(source)
-        else:
+        if _can_detach(source):
             self._stub(target, source, source.data_type, tuple(source.dims), described_like=source)
+        else:
+            target.CopyFrom(source)
 
     def store(self, array: Array, target: TensorProto) -> None:
         """Give a tensor a new value, without copying it."""
@@ -55,6 +58,18 @@ class Weights:
         old.CopyFrom(target)
         target.Clear()
         self._stub(target, _bytes_of(array), helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, old)
+
+    def adopt(self, raw: Array, tensor: TensorProto) -> None:
+        """Give a tensor the raw data that was read apart from it. Data that does not fit goes inside, as it came."""
+        if _can_detach(tensor) and raw.size == byte_count(tensor):
+            self._place(raw, tensor)
+        else:
+            tensor.raw_data = raw.tobytes()
+
+    def _place(self, source: TensorProto | Array, stub: TensorProto) -> None:
+        location = f"#{next(_numbers)}"
+        self.sources[location] = source
+        point(stub, location=location)
 
     def _stub(
         self,
@@ -64,13 +79,11 @@ class Weights:
         dims: tuple[int, ...],
         described_like: TensorProto,
     ) -> None:
-        location = f"#{next(_numbers)}"
-        self.sources[location] = source
         target.MergeFrom(TensorProto(data_type=data_type, dims=dims, metadata_props=described_like.metadata_props))
         for text in ("name", "doc_string"):
             if described_like.HasField(text) and isinstance(value := getattr(described_like, text), str):
                 setattr(target, text, value)
-        point(target, location=location)
+        self._place(source, target)
 
     def source(self, stub: TensorProto) -> TensorProto | Array:
         entries = where(stub)
@@ -132,6 +145,10 @@ def is_heavy(tensor: TensorProto) -> bool:
     return math.prod(tensor.dims) >= _HEAVY_ELEMENTS
 
 
+def _can_detach(tensor: TensorProto) -> bool:
+    return is_heavy(tensor) and not is_stub(tensor) and tensor.data_type != TensorProto.STRING
+
+
 def stubs(model: ModelProto) -> list[TensorProto]:
     return [tensor for tensor in all_tensors(model) if is_stub(tensor)]
 
@@ -155,7 +172,12 @@ def byte_count(tensor: TensorProto) -> int:
 def _bits(tensor: TensorProto) -> int:
     if tensor.data_type not in helper.get_all_tensor_dtypes():
         raise InputError(f"tensor {tensor.name!r} has the unknown data type {tensor.data_type}; upgrade onnx")
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    return _bits_of_type(tensor.data_type)
+
+
+@functools.cache
+def _bits_of_type(data_type: int) -> int:
+    dtype = helper.tensor_dtype_to_np_dtype(data_type)
     # Types such as int4 and float6_e2m3fn take a byte each in NumPy, but are packed in a file.
     packed = re.match(r"u?(?:int|float)([246])(?:_|$)", dtype.name)
     return int(packed[1]) if packed else 8 * dtype.itemsize
