@@ -143,6 +143,27 @@ def test_a_deep_stream_is_planned_without_recursion(b):
     assert len(planned.folds) == 1200
 
 
-def test_hundreds_of_norms_fold_through_one_concat(b):
+def test_thousands_of_norms_fold_through_one_concat(b):
     x = b.input(2, (1, 1))
-    assert not exact_plan(b, b.conv(b.concat(*(b.norm(x) for _ in range(400))), 2, 1)).stays
+    assert not exact_plan(b, b.conv(b.concat(*(b.norm(x) for _ in range(2000))), 2, 1)).stays
+
+
+def test_in_a_crowd_each_norm_goes_the_way_that_it_would_alone():
+    b = NumpyBuilder(costs=Costs(True, True))
+    x = b.input(2, (1, 1))
+    parts = {
+        "into the layer before": lambda name: b.norm(b.conv(x, 2, 1), name=name),
+        "into the layer after": lambda name: b.norm(x, name=name),
+        "clamp": lambda name: b.relu(b.norm(x, name=name)),
+        "blocked": lambda name: b.relu(b.norm(x, name=name), locked=Refusal("it is fixed")),
+    }
+    joined = b.concat(*(part(f"{how}/{index}") for index in range(12) for how, part in parts.items()))
+    planned = exact_plan(b, b.conv(joined, 2, 1))
+    assert [stay.name for stay in planned.stays] == [f"blocked/{index}" for index in range(12)]
+    assert all(fold.name.partition("/")[0] in fold.how for fold in planned.folds)
+
+
+def test_norms_of_a_crowd_that_are_added_to_each_other_fold_exactly(b):
+    x = b.input(2, (1, 1))
+    planned = exact_plan(b, b.conv(b.concat(*(b.add(b.norm(x), b.norm(b.relu(x))) for _ in range(20))), 2, 1))
+    assert len(planned.folds) >= 20

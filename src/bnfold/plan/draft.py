@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from bnfold.graph import Affine, Clamp, Graph, Identity, Linear, Node, Op, Refusal, Sum, Tensor
+from bnfold.graph import Affine, Clamp, Graph, Identity, Linear, Node, Op, Opaque, Refusal, Sum, Tensor
 from bnfold.plan.maps import Map
 from bnfold.plan.weights import Weights
 
@@ -26,6 +26,10 @@ class Draft:
         """For each node that went, those that took over its work."""
         self.allowance = 20_000 + 16 * sum(len(node.inputs) for node in graph.nodes)
         """Steps that all far-reaching moves share, which keeps planning linear in the graph."""
+        self.opaque_readers = {
+            tensor: node for node in reversed(graph.nodes) if isinstance(node.op, Opaque) for tensor in node.inputs
+        }
+        """The first of each tensor, found once, as in a dense net a tensor has thousands of readers."""
         self._locked = locked
         self._original: dict[Node, Weights] = {}
         self._readers: dict[Tensor, list[Node]] = {}

@@ -1,4 +1,4 @@
-"""One attempt to remove one affine map, settled for its whole region before anything is changed.
+"""One attempt to remove an affine map, or several at once, settled for the whole region before anything is changed.
 
 It has two halves. `_ask` walks up from the map and proposes changes to the outputs of layers with weights. `_spread`
 walks down from those layers and works out, op by op, what every tensor then holds. Only the second has to be right:
@@ -8,7 +8,7 @@ the move stands if the map's input comes out as asked, and every other change en
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -39,7 +39,7 @@ from bnfold.plan.precision import precision
 from bnfold.plan.splits import Split
 from bnfold.plan.weights import Weights
 
-_OWN_STEPS = 48  # What a move may take before it draws on the draft's shared allowance.
+_OWN_STEPS = 48  # What a move may take, for each of its maps, before it draws on the draft's shared allowance.
 _INPUTS_A_STEP = 16
 _BIAS_SEARCH = 16  # Tensors searched, behind each term of a sum, for a bias that nothing else sees.
 
@@ -56,26 +56,31 @@ class Policy:
 
 
 class Move:
-    """Raises `Blocked` unless the map can go."""
+    """Raises `Blocked` unless all the maps can go."""
 
-    def __init__(self, draft: Draft, run: Run, split: Split, policy: Policy, *, hold_dead: bool = False) -> None:
-        self.draft, self.run, self.split, self.policy, self._hold_dead = draft, run, split, policy, hold_dead
+    def __init__(self, draft: Draft, splits: Mapping[Run, Split], policy: Policy, *, hold_dead: bool = False) -> None:
+        self.draft, self.splits, self.policy, self._hold_dead = draft, splits, policy, hold_dead
+        self._runs = {node: run for run in splits for node in run.nodes}
+        self._floor = min(split.floor for split in splits.values())
+        self._swamps = any(split.swamps for split in splits.values())
         self.weights: dict[Node, Weights] = {}
         self.maps: dict[Node, Map] = {}
         self.clamps: dict[Node, Clamp] = {}
         self.sources: dict[Node, Change] = {}
         """The layers asked to change their output."""
+        self._new_clamps: set[Node] = set()
         self._changes: dict[Tensor, Change] = {}
         self._asked: dict[Tensor, Change] = {}
         self._sums_asked: set[tuple[Node, str]] = set()
         self._queue: list[tuple[int, Node]] = []
         self._queued: set[Node] = set()
         self._steps = 0
-        if split.after:
-            self._check_may_change(run.output, split.after)
-            self._try_readers(run.output, split.after, {})
-        self._asked = self._ask(run.input, split.before)
-        self._enqueue(run.nodes[-1])
+        for run, split in splits.items():
+            if split.after:
+                self._check_may_change(run.output, split.after)
+                self._try_readers(run.output, split.after, {})
+            self._asked |= self._ask(run.input, split.before)
+            self._enqueue(run.nodes[-1])
         self._spread()
         for node, weights in self.weights.items():
             absorbing.check_weights(node, weights)
@@ -97,10 +102,10 @@ class Move:
         draft.weights.update(self.weights)
         draft.maps.update(self.maps)
         draft.clamps.update(self.clamps)
-        draft.bypassed.update(self.run.nodes)
+        draft.bypassed.update(self._runs)
         draft.changed.update(tensor for tensor, change in self._changes.items() if change)
-        draft.changed.update(node.output for node in self.run.nodes[:-1])
-        draft.successors.update(dict.fromkeys(self.run.nodes, self.absorbers))
+        draft.changed.update(node.output for run in self.splits for node in run.nodes[:-1])
+        draft.successors.update(dict.fromkeys(self._runs, self.absorbers))
 
     def _ask(self, start: Tensor, change: Change) -> dict[Tensor, Change]:
         """Find the layers that can make this further change to a tensor. Returns what is asked of each tensor."""
@@ -129,7 +134,7 @@ class Move:
         op, inputs = self.draft.op(node), self.draft.inputs(node)
         if isinstance(op, Opaque):
             raise passing.in_the_way(node)
-        if node in self.run.nodes:
+        if node in self._runs:
             raise Blocked("its result is added to a tensor that depends on it")
         change = asked[node.output]
         self._try_readers(node.output, change, asked)
@@ -152,14 +157,16 @@ class Move:
 
     def _try_readers(self, tensor: Tensor, change: Change, asked: dict[Tensor, Change]) -> None:
         """Fail at a reader that plainly blocks the change, rather than after a long walk."""
+        if opaque := self.draft.opaque_readers.get(tensor):
+            raise passing.in_the_way(opaque)
+        if asked and self.policy.compensate:
+            return
         for reader in self.draft.readers(tensor):
-            if isinstance(reader.op, Opaque):
-                raise passing.in_the_way(reader)
-            if reader is self.run.nodes[0] or reader.output in asked or isinstance(reader.op, Select):
+            if reader in self._runs or reader.output in asked or isinstance(reader.op, Select):
                 continue
-            if asked and not self.policy.compensate:
+            if asked:
                 raise Blocked(f"{reader.name} reads {tensor.name} too")
-            if isinstance(reader.op, Clamp) and not asked:
+            if isinstance(reader.op, Clamp):
                 self._pass(reader, change)
 
     def _spread(self) -> None:
@@ -173,13 +180,13 @@ class Move:
                     self._check_may_change(node.output, change)
                 self._changes[node.output] = change
                 for reader in self.draft.readers(node.output):
-                    self._enqueue(self.run.nodes[-1] if reader is self.run.nodes[0] else reader)
+                    self._enqueue(self._runs[reader].nodes[-1] if reader in self._runs else reader)
 
     def _output_change(self, node: Node) -> Change:
-        if node is self.run.nodes[-1]:
-            if not self._changes.get(self.run.input, UNCHANGED).equals(self.split.before):
-                raise Blocked(f"the paths that meet in {self.run.input.name} would need different changes")
-            return self.split.after
+        if run := self._runs.get(node):
+            if not self._changes.get(run.input, UNCHANGED).equals(self.splits[run].before):
+                raise Blocked(f"the paths that meet in {run.input.name} would need different changes")
+            return self.splits[run].after
         op, inputs = self.draft.op(node), self.draft.inputs(node)
         if isinstance(op, Opaque):
             raise passing.in_the_way(node)
@@ -206,7 +213,7 @@ class Move:
             if change and self._is_upstream(tensor):
                 if not self.policy.compensate:
                     raise Blocked(f"{node.name} reads {tensor.name} too")
-                if change.shifts and self.split.swamps:
+                if change.shifts and self._swamps:
                     raise Blocked(
                         f"over a scale near zero, the shift would swamp {tensor.name}, which {node.name} reads too",
                         numeric=True,
@@ -223,7 +230,7 @@ class Move:
         outgoing = self.sources.get(node, UNCHANGED)
         if isinstance(node.op, Linear):
             weights = self.draft.weights_of(node)
-            self.weights[node], outgoing = absorbing.into_linear(node, weights, incoming, outgoing, self.split.floor)
+            self.weights[node], outgoing = absorbing.into_linear(node, weights, incoming, outgoing, self._floor)
         else:
             self.maps[node] = absorbing.into_norm(node, self.draft.map_of(node), incoming, outgoing)
         return outgoing
@@ -235,17 +242,20 @@ class Move:
         if not isinstance(op, Clamp):
             return passing.forward(node, op, change)
         self.clamps.pop(node, None)
+        self._new_clamps.discard(node)
         clamp, result = passing.through_clamp(op, change)
         if self._hold_dead and ((result.under == 0) & (result.shift != 0)).any():
             clamp, result = passing.hold_dead_channels(clamp, result)
         if clamp is not op:
             self._check_clamp(node, op, clamp, change)
             self.clamps[node] = clamp
+            if node not in self.draft.clamps:
+                self._new_clamps.add(node)
         return result
 
     def _check_clamp(self, node: Node, old: Clamp, new: Clamp, change: Change) -> None:
         paid_for = _sides(old) if node in self.draft.clamps else 0
-        crowded = not self.policy.many_clamps and any(other not in self.draft.clamps for other in self.clamps)
+        crowded = not self.policy.many_clamps and len(self._new_clamps) >= len(self.splits)
         if _sides(new) > paid_for and (_sides(new) > self.policy.clamp_sides or crowded):
             culprit = "shift" if change.shifts else "negative scale" if change.flips else "scale"
             raise Blocked(f"the {culprit} cannot pass {node.name} ({node.kind})")
@@ -296,7 +306,7 @@ class Move:
         tensors = [term]
         for tensor in tensors:
             node = tensor.producer
-            if node is None or node in self.run.nodes or not self.draft.is_private(tensor) or self.draft.lock(node):
+            if node is None or node in self._runs or not self.draft.is_private(tensor) or self.draft.lock(node):
                 continue
             op = self.draft.op(node)
             if isinstance(op, Linear):
@@ -324,7 +334,7 @@ class Move:
     def _at(self, node: Node) -> Iterator[None]:
         steps = 1 + len(node.inputs) // _INPUTS_A_STEP
         self._steps += steps
-        if self._steps > _OWN_STEPS:
+        if self._steps > _OWN_STEPS * len(self.splits):
             self.draft.allowance -= steps
             if self.draft.allowance < 0:
                 raise Blocked(f"the change would reach past {node.name}, through too much of the model")

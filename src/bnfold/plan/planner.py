@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import chain
 
 import numpy as np
 
 from bnfold.graph import Graph, Node, Refusal
 from bnfold.plan import emit, removal
 from bnfold.plan.branches import merge_branches
+from bnfold.plan.crowds import find_crowds, joint_moves
 from bnfold.plan.denormals import flush_denormals
 from bnfold.plan.draft import Draft
 from bnfold.plan.maps import Run, find_runs
+from bnfold.plan.move import Move
 from bnfold.plan.outcome import Fold, Merge, Plan, Stay
 
 _TIE_ROUNDS = 4  # After this many plans in which tied nodes disagree, all of them stay as they are.
@@ -64,21 +67,34 @@ def _rewrite(draft: Draft, runs: list[Run], exhaustive: bool) -> tuple[dict[Run,
     constants += [Run(node.name, (node,), False) for run in constants if len(run.nodes) > 1 for node in run.nodes]
     ways: dict[Run, str] = {}
 
-    def remove(candidates: Iterable[Run], tier: removal.Tier) -> None:
-        for run in candidates:
-            if _is_intact(draft, run) and not _lock(draft, run):
-                move = removal.find_move(draft, run, removal.BIAS if run.only_shifts else tier)
-                if move:
-                    move.commit()
-                    ways[run] = removal.describe(move)
+    crowds = find_crowds(draft, norms)
 
-    remove(norms, removal.PLAIN)
+    def removable(candidates: Iterable[Run]) -> Iterator[Run]:
+        return (run for run in candidates if _is_intact(draft, run) and not _lock(draft, run))
+
+    def commit(move: Move) -> None:
+        move.commit()
+        ways.update(dict.fromkeys(move.splits, removal.describe(move)))
+
+    def remove(candidates: Iterable[Run], tier: removal.Tier) -> None:
+        for run in removable(candidates):
+            if move := removal.find_move(draft, run, removal.BACK_ONLY if run.only_shifts else tier):
+                commit(move)
+
+    def remove_norms(tier: removal.Tier) -> None:
+        for crowd in crowds:
+            for move in joint_moves(draft, list(removable(crowd)), tier.policy):
+                commit(move)
+        remove(norms, tier)
+
+    remove(chain(*crowds), removal.BACK_ONLY)
+    remove_norms(removal.PLAIN)
     merges = merge_branches(draft, {node for run in norms for node in run.nodes})
     ways |= {
         run: "merged with its parallel branches" for run in norms if run not in ways and not _is_intact(draft, run)
     }
     for tier in (removal.COMPENSATED, *removal.clamp_tiers(draft.graph.costs, exhaustive=exhaustive)):
-        remove(norms, tier)
+        remove_norms(tier)
     remove(constants, removal.PLAIN)
     flush_denormals(draft)
     return ways, merges

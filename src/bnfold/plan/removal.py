@@ -11,7 +11,7 @@ from bnfold.plan.draft import Draft
 from bnfold.plan.maps import Map, Run
 from bnfold.plan.move import Move, Policy
 from bnfold.plan.precision import precision
-from bnfold.plan.splits import AFTER, BEFORE, BY_SIGN, MIXED, Way, splits
+from bnfold.plan.splits import AFTER, BEFORE, BY_SIGN, MIXED, Split, Way, splits
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Tier:
 
 
 PLAIN = Tier(Policy(), (BEFORE, AFTER))
-BIAS = Tier(Policy(), (BEFORE,))
+BACK_ONLY = Tier(Policy(), (BEFORE,))
 COMPENSATED = Tier(Policy(compensate=True), (*MIXED, BEFORE, AFTER, *BY_SIGN))
 _CLAMP_WAYS = (AFTER, BEFORE, *MIXED, *BY_SIGN)
 EXHAUSTIVE = Tier(Policy(compensate=True, clamp_sides=2, many_clamps=True), _CLAMP_WAYS)
@@ -45,11 +45,15 @@ def find_move(draft: Draft, run: Run, tier: Tier) -> Move | None:
     return None
 
 
-def _attempts(draft: Draft, run: Run, tier: Tier) -> Iterator[tuple[Way, Move | Blocked]]:
+def splits_of(draft: Draft, run: Run, way: Way) -> list[Split]:
     affine = draft.map_of(run.nodes[0]) if len(run.nodes) == 1 else Map.of(run.op)
+    return list(splits(affine, way, precision(run.output.dtype)))
+
+
+def _attempts(draft: Draft, run: Run, tier: Tier) -> Iterator[tuple[Way, Move | Blocked]]:
     for way in tier.ways:
         try:
-            options = list(splits(affine, way, precision(run.output.dtype)))
+            options = splits_of(draft, run, way)
         except Blocked as blocked:
             yield way, blocked
             continue
@@ -57,25 +61,28 @@ def _attempts(draft: Draft, run: Run, tier: Tier) -> Iterator[tuple[Way, Move | 
             holds = (False, True) if tier.policy.clamp_sides and not split.after.under.all() else (False,)
             for hold_dead in holds:
                 try:
-                    yield way, Move(draft, run, split, tier.policy, hold_dead=hold_dead)
+                    yield way, Move(draft, {run: split}, tier.policy, hold_dead=hold_dead)
                 except Blocked as blocked:
                     yield way, blocked
 
 
 def describe(move: Move) -> str:
+    split, *others = move.splits.values()
     before = any(node in move.sources for node in move.absorbers)
     after = any(node not in move.sources for node in move.absorbers)
     layers = "layers" if len(move.absorbers) > 1 else "layer"
     if not move.absorbers:
         where = "it changed nothing"
-    elif move.split.before and move.split.after:
+    elif split.before and split.after:
         where = "shared between the layers before and after"
-    elif move.split.before:
+    elif split.before:
         where = (
             f"into the {layers} before" if not after else "into the layer before, with its other readers compensated"
         )
     else:
         where = f"into the {layers} after" if not before else "into the layer after, with the other terms compensated"
+    if others:
+        return where + (f"; {len(move.clamps)} activations become clamps" if move.clamps else "")
     return where + "".join(f"; {node.name} becomes a clamp" for node in move.clamps)
 
 
