@@ -14,7 +14,8 @@ from bnfold.adapters.protocol import Request
 from bnfold.adapters.torch import open_model
 from bnfold.adapters.torch.tuned.program import PackedConv
 
-EAGER = ["channels last", "packed"]
+TRACED = "oneDNN Graph"
+PACKED = ["packed", TRACED]
 
 
 def unit(*after, size=3, **options):
@@ -32,6 +33,15 @@ class Block(nn.Module):
 
     def forward(self, x):
         return self.body(self, x)
+
+
+class Called(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, x):
+        return self.block(x)
 
 
 def residual(self, x):
@@ -73,6 +83,23 @@ def branch_on_size(self, x):
     return self.c(F.relu(y) if x.shape[-1] == 10 else y)
 
 
+def added_to_the_argument(self, x):
+    return self.relu(self.b(x) + x)
+
+
+def branch_on_data(self, x):
+    y = self.b(self.a(x))
+    return self.c(y if x.std() > 0.5 else -y)
+
+
+def number_taken_from_data(self, x):
+    return self.c(self.a(x)) * round(float(x.abs().max()))
+
+
+def argument_overwritten(self, x):
+    return self.c(self.a(x.mul_(2))) + x
+
+
 def gate(self, x):
     y = self.a(x)
     return self.b(y) + self.c(y.mean((2, 3), keepdim=True))
@@ -102,6 +129,9 @@ BODIES = (
     add_into_the_other_term,
     conv_read_twice,
     branch_on_size,
+    branch_on_data,
+    number_taken_from_data,
+    argument_overwritten,
     gate,
 )
 MODELS = {body.__name__: stacked(body) for body in BODIES} | {"hooked": hooked, "activations": activations}
@@ -124,7 +154,7 @@ def assert_same(model, tuned, shapes=((2, 8, 10, 10), (1, 8, 7, 13), (5, 8, 24, 
         assert torch.equal(given, x)
 
 
-@pytest.mark.parametrize("name", EAGER)
+@pytest.mark.parametrize("name", ["channels last", *PACKED])
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def test_a_variant_is_right_on_other_sizes(make, name):
     model, tuned = variant(make, name)
@@ -144,8 +174,9 @@ def test_a_residual_block_becomes_two_kernels():
     ]
 
 
-def test_a_packed_model_copies_pickles_exports_and_converts():
-    model, tuned = variant(stacked(projected), "packed")
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_model_copies_pickles_exports_and_converts(name):
+    model, tuned = variant(stacked(projected), name)
     assert_same(model, tuned)
     file, x = io.BytesIO(), torch.randn(2, 8, 10, 10)
     torch.save(tuned, file)
@@ -156,49 +187,112 @@ def test_a_packed_model_copies_pickles_exports_and_converts():
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_a_packed_model_follows_new_weights(assign):
-    model, tuned = variant(stacked(projected), "packed")
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_model_follows_new_weights(assign, name):
+    model, tuned = variant(stacked(projected), name)
     assert_same(model, tuned)
     other = stacked(projected)().eval()
     tuned.load_state_dict(bnfold.fold(other, torch.randn(2, 8, 10, 10))[0].state_dict(), assign=assign)
     assert_same(other, tuned)
 
 
-def test_a_packed_model_runs_a_hook_that_is_added_later():
-    model, tuned = variant(stacked(projected), "packed")
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_model_runs_a_hook_that_is_added_later(name):
+    model, tuned = variant(stacked(projected), name)
     for each in (model, tuned):
         each[1].b[1].register_forward_hook(lambda _, __, result: result * 2)
     assert_same(model, tuned)
 
 
-def test_a_packed_model_runs_a_layer_that_is_swapped_in_later():
-    model, tuned = variant(stacked(projected), "packed")
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_model_runs_a_layer_that_is_swapped_in_or_added_later(name):
+    model, tuned = variant(stacked(projected), name)
     model[1].relu = tuned[1].relu = nn.Tanh()
+    assert_same(model, tuned)
+    for each in (model, tuned):
+        each[2].a.append(nn.Tanh())
     assert_same(model, tuned)
 
 
-def test_a_packed_model_runs_when_loaded_in_inference_mode():
-    model, tuned = variant(stacked(projected), "packed")
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_model_runs_when_loaded_in_inference_mode(name):
+    model, tuned = variant(stacked(projected), name)
     with torch.inference_mode():
         assert_same(model, copy.deepcopy(tuned))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_packed_model_scripts_and_stays_packed():
-    model, tuned = variant(activations, "packed")
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_model_scripts_and_stays_packed(name):
+    model, tuned = variant(activations, name)
     assert_same(model, torch.jit.script(copy.deepcopy(tuned)))
     assert_same(model, torch.jit.script(tuned))
     assert isinstance(tuned[0].forward.steps[0].function, PackedConv)
 
 
-def test_a_packed_model_gives_input_gradients_and_refuses_training():
-    model, tuned = variant(stacked(residual), "packed")
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_model_gives_input_gradients_and_refuses_training(name):
+    model, tuned = variant(stacked(residual), name)
     x = torch.randn(1, 8, 6, 6, requires_grad=True)
     torch.testing.assert_close(
         *(torch.autograd.grad(each(x).sum(), x)[0] for each in (tuned, model)), rtol=1e-3, atol=1e-4
     )
     with pytest.warns(UserWarning, match="eval"), pytest.raises(RuntimeError, match="folded"):
         tuned.train()(x.detach())
+
+
+def ops_run(model, x):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(x)
+    return " ".join(event.name for event in profile.events())
+
+
+def test_a_trace_serves_the_examples_shape_and_packed_convs_the_others():
+    tuned = variant(stacked(residual), TRACED)[1]
+    assert not torch.jit.onednn_fusion_enabled()
+    for layout in (torch.contiguous_format, torch.channels_last):
+        ops = ops_run(tuned, torch.randn(2, 8, 10, 10).to(memory_format=layout))
+        assert "aten::conv" not in ops and "_convolution_pointwise" not in ops
+    assert "_convolution_pointwise" in ops_run(tuned, torch.randn(3, 8, 10, 10))
+    assert "_convolution_pointwise" in ops_run(copy.deepcopy(tuned), torch.randn(2, 8, 10, 10))
+
+
+@pytest.mark.parametrize("body", [residual, projected, add_into_the_other_term, added_to_the_argument])
+def test_a_trace_overwrites_neither_its_argument_nor_an_earlier_result(body):
+    model, tuned = variant(lambda: Called(Block(body)), TRACED)
+    inputs = [torch.randn(2, 8, 10, 10).to(memory_format=torch.channels_last) for _ in range(3)]
+    given = [x.clone() for x in inputs]
+    with torch.inference_mode():
+        torch.testing.assert_close(list(map(tuned, given)), list(map(model, inputs)), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(given, inputs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: block[3].weight.detach().mul_(2),
+        lambda block: setattr(block[3], "bias", nn.Parameter(torch.ones(8))),
+        lambda block: setattr(block[3].bias, "data", torch.ones(8)),
+        lambda block: setattr(block[1], "padding", 0),
+        lambda block: block[2].train(),
+        lambda block: block.append(nn.Tanh()),
+    ],
+    ids=["weight", "parameter", "data", "setting", "mode", "layer"],
+)
+def test_a_trace_gives_way_when_anything_that_it_baked_in_changes(change):
+    layers = unit(nn.ReLU()), nn.MaxPool2d(3, 1, 1), nn.Dropout(1.0), nn.Conv2d(8, 8, 1)
+    model, tuned = variant(lambda: Called(nn.Sequential(*layers)), TRACED)
+    assert tuned.block.forward.trace
+    change(model.block)
+    change(tuned.block)
+    assert_same(model, tuned)
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_model_runs_a_global_hook(name):
+    model, tuned = variant(stacked(projected), name)
+    with nn.modules.module.register_module_forward_hook(lambda layer, _, y: y * 2 if type(layer) is nn.ReLU else y):
+        assert_same(model, tuned)
 
 
 def test_the_compiled_variant_is_right_on_other_sizes_and_with_new_weights():
@@ -213,6 +307,6 @@ def test_tune_reports_each_candidate_and_keeps_to_its_budget(monkeypatch):
     monkeypatch.setattr(tuning, "BUDGET_SECONDS", 0)
     model = stacked(residual)().eval()
     tuned, report = bnfold.fold(model, torch.randn(1, 8, 10, 10), tune=True)
-    assert [trial.speedup is not None for trial in report.trials] == [True, True, True, False]
+    assert [trial.speedup is not None for trial in report.trials] == [True, True, True, False, False]
     assert "budget" in report.trials[-1].outcome
     assert_same(model, tuned)

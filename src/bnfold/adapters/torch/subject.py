@@ -147,4 +147,5 @@ class TorchSubject:
 
         yield Variant("channels last, activations in place", partial(rearranged, tuned.channels_last))
         yield Variant("packed oneDNN convs", partial(rearranged, tuned.packed))
+        yield Variant("oneDNN Graph", partial(rearranged, tuned.traced), compiles=True)
         yield Variant("torch.compile with freezing", compiled, compiles=True)

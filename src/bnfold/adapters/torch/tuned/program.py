@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+
+from bnfold.adapters.torch.tuned.trace import GLOBAL_HOOKS, Trace
 
 
 class Step(NamedTuple):
@@ -25,6 +27,9 @@ class Program:
 
     block: nn.Module
     steps: Sequence[Step]
+    """Empty if the block has only a trace."""
+    trace: Trace | None = None
+    _lengths: Sequence[tuple[nn.Module, int]] = ()
 
     def __post_init__(self) -> None:
         self._layers = [
@@ -33,18 +38,24 @@ class Program:
             for name, layer in parent._modules.items()
             if layer is not None
         ]
+        lists = (module for module in self.block.modules() if isinstance(module, Sized))
+        self._lengths = [(module, len(module._modules)) for module in lists]
 
     def _is_current(self) -> bool:
-        """The steps pass most layers by, so they would miss a new hook or a layer that was swapped."""
+        """The steps pass most layers by, so they would miss a new hook or a layer that was swapped or added."""
         for parent, name, layer, after, before in self._layers:
             if len(layer._forward_hooks) != after or len(layer._forward_pre_hooks) != before:
                 return False
             if parent._modules.get(name) is not layer:
                 return False
-        return not self.block.training
+        has_grown = any(len(module._modules) != length for module, length in self._lengths)
+        return not (has_grown or self.block.training or any(GLOBAL_HOOKS))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if keywords or len(arguments) != 1 or not _is_plain(arguments[0]) or not self._is_current():
+        is_plain = not keywords and len(arguments) == 1 and _is_plain(arguments[0])
+        if is_plain and self.trace and self.trace.holds_for(arguments[0]):
+            return self.trace(arguments[0])
+        if not (is_plain and self.steps and self._is_current()):
             return type(self.block).forward(self.block, *arguments, **keywords)
         results: list[Any] = [arguments[0]]
         for function, inputs, dead in self.steps:
@@ -52,6 +63,10 @@ class Program:
             for index in dead:
                 results[index] = None
         return results[-1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A trace was verified only in this process, and cannot be copied."""
+        return vars(self) | {"trace": None}
 
 
 def without_programs(model: nn.Module) -> nn.Module:

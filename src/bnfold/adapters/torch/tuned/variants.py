@@ -8,10 +8,13 @@ import torch
 from torch import nn
 
 from bnfold.adapters.torch.editable import ACTIVATIONS
+from bnfold.adapters.torch.isolation import isolated
 from bnfold.adapters.torch.read import Reader
 from bnfold.adapters.torch.recording import Value
 from bnfold.adapters.torch.tuned.fusing import programs
-from bnfold.adapters.torch.tuned.program import without_programs
+from bnfold.adapters.torch.tuned.program import Program, without_programs
+from bnfold.adapters.torch.tuned.trace import trace
+from bnfold.adapters.torch.tuned.traceable import traceable
 from bnfold.errors import CannotRun
 
 
@@ -28,8 +31,23 @@ def channels_last(reader: Reader) -> None:
 
 def packed(reader: Reader) -> None:
     """With oneDNN's convs, whose weights are laid out once and which apply the next add and activation themselves."""
-    found = programs(reader) if torch.backends.mkldnn.is_available() else {}
-    if not found:
+    _stand_in(reader, programs(reader))
+
+
+def traced(reader: Reader) -> None:
+    """Packed, and for the example's shapes traced, so that oneDNN Graph fuses more and Python runs less."""
+    shapes, blocks = traceable(reader), reader.editor.modules
+    if not shapes:
+        raise CannotRun("no block with a float32 2D conv on the CPU is one fixed series of ops")
+    found = {path: Program(blocks[path], ()) for path in shapes} | programs(reader)
+    _stand_in(reader, found)
+    with isolated(nn.Identity()):
+        for path, shape in shapes.items():
+            found[path].trace = trace(blocks[path], shape)
+
+
+def _stand_in(reader: Reader, found: dict[str, Program]) -> None:
+    if not found or not torch.backends.mkldnn.is_available():
         raise CannotRun("the model has no float32 2D conv on the CPU that oneDNN can take over")
     for path, program in found.items():
         reader.editor.modules[path].forward = program
