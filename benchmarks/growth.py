@@ -3,6 +3,7 @@
 `python -m benchmarks.growth FRAMEWORK SHAPE COUNT` measures one point, in a process of its own.
 """
 
+import math
 import resource
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import bnfold
 
 COUNTS = {"onnx": 500, "tensorflow": 500, "pytorch": 500, "keras": 50}
 CHANNELS = 4
-WINDOW = 16  # A dense concat joins this many outputs; joining all would make the model itself quadratic.
+WINDOW = 16
 
 
 def chain(b, x, count):
@@ -29,13 +30,33 @@ def stream(b, x, count):
 
 
 def dense(b, x, count):
+    """Each layer reads the last few, so the weights grow with the number of layers."""
     features = [b.conv(x)] * WINDOW
     for _ in range(count):
         features.append(b.conv(b.relu(b.norm(b.concat(features[-WINDOW:])))))
     return features[-1]
 
 
-SHAPES = {"chain": chain, "stream": stream, "dense": dense}
+def full(b, x, count):
+    """Each layer reads all before it, so the weights grow with the square of their number."""
+    features = [b.conv(x), b.conv(x)]
+    for _ in range(count):
+        features.append(b.conv(b.relu(b.norm(b.concat(features[:])))))
+    return features[-1]
+
+
+def wide(b, x, count):
+    x = b.relu(x)
+    return b.conv(b.concat([b.norm(x) for _ in range(count)]))
+
+
+SHAPES = {"chain": chain, "stream": stream, "dense": dense, "full": full, "wide": wide}
+
+
+def counts(framework, shape):
+    """Of batch norms, in a small model and in one with ten times the weights."""
+    sizes = {"small": COUNTS[framework], "large": 10 * COUNTS[framework]}
+    return {label: math.isqrt(8 * size) if shape == "full" else size for label, size in sizes.items()}
 
 
 def peak():
@@ -55,7 +76,7 @@ def measure(threads, wanted):
     for framework in filter(wanted, COUNTS):
         for shape in SHAPES:
             row = {"table": "growth", "Framework": framework, "Shape": shape}
-            for label, count in (("small", COUNTS[framework]), ("large", 10 * COUNTS[framework])):
+            for label, count in counts(framework, shape).items():
                 command = [sys.executable, "-m", __name__, framework, shape, str(count)]
                 seconds, memory, removed = subprocess.check_output(command, text=True).split()[-3:]
                 row |= {f"Removed, {label}": f"{removed} of {count}", f"CPU s, {label}": float(seconds)}

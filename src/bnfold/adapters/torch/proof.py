@@ -26,8 +26,11 @@ class Proof:
         self.facts, self.trusting = facts, trusting
         self.ops_at: dict[Site, list[Op]] = defaultdict(list)
         self._instances: dict[Source, list[Value]] = defaultdict(list)
+        self._reads: dict[Value, list[tuple[Op, int]]] = defaultdict(list)
         for op in recording.ops:
             self.ops_at[self.site(op)].append(op)
+            for position, value in enumerate(op.inputs):
+                self._reads[value].append((op, position))
             for value in op.outputs:
                 self._instances[self.source(value)].append(value)
         self._operands = {site: _varying(given) for site, given in facts.sites.items()}
@@ -90,20 +93,21 @@ class Proof:
                 position >= len(op.inputs) or self.source(op.inputs[position]) != source for op in self.ops_at[site]
             ):
                 yield Refusal(f"{_reader(site)} can be given {name} or something else", _TRUST)
-        for op in (op for instance in self._instances[source] for op in instance.readers):
-            positions = [at for at, value in enumerate(op.inputs) if self.source(value) == source]
-            if any(self._only_source(self.site(op), at) != source for at in positions):
+        for op, position in (read for instance in self._instances[source] for read in self._reads[instance]):
+            if self._only_source(self.site(op), position) != source:
                 yield Refusal(f"the way of {name} to {_reader(op.site)} cannot be followed", _TRUST)
 
-    def _only_source(self, site: Site, position: int) -> Source:
+    def _operand(self, site: Site, position: int) -> values.Value:
         operands = self._operands.get(site, [])
-        operand = operands[position] if position < len(operands) else None
+        return operands[position] if position < len(operands) else values.UNBOUND
+
+    def _only_source(self, site: Site, position: int) -> Source:
+        operand = self._operand(site, position)
         return next(iter(operand.sources)) if isinstance(operand, Open) and len(operand.sources) == 1 else None
 
     def is_sure(self, op: Op, position: int) -> bool:
         """Whether the op never gets another tensor, which might have other sizes, in the place of this input."""
-        value, operands = op.inputs[position], self._operands.get(self.site(op), [])
-        found = values.sources(operands[position]) if position < len(operands) else set()
+        value, found = op.inputs[position], values.sources(self._operand(self.site(op), position))
         return self.trusting or (found == {self.source(value)} and (value.producer is not None or self.is_fork(value)))
 
     def is_fork(self, value: Value) -> bool:
@@ -111,14 +115,7 @@ class Proof:
         if self.trusting or len(value.readers) < 2:
             return True
         if value not in self._forks:
-            given = [
-                values.identities(operands[at])
-                if at < len(operands := self._operands.get(self.site(op), []))
-                else set()
-                for op in value.readers
-                for at, each in enumerate(op.inputs)
-                if each is value
-            ]
+            given = [values.identities(self._operand(self.site(op), at)) for op, at in self._reads[value]]
             views = {self.source(alias) for alias in value.aliases if alias.producer}
             is_written = not self._written_unseen.isdisjoint(views.union(*given))
             self._forks[value] = bool(set.intersection(*given)) and not is_written
