@@ -78,6 +78,7 @@ CASES = {
     "resize of some axes": (18, 4, 0, lambda net, x: net.op("Resize", x, "", "", [7, 5], axes=[3, 2])),
     "edge pad": (6, 4, 0, lambda net, x: pad(net, x, [0, 0, 1, 2, 0, 0, 0, 1], "edge")),
     "wrap pad": (19, 4, 0, lambda net, x: net.op("Pad", x, [1, 2], "", [-1], mode="wrap")),
+    "pad of no axes": (18, 4, 0, lambda net, x: net.op("Pad", x, np.zeros(0, np.int64), "", np.zeros(0, np.int64))),
     "pad that crops": (6, 4, 0, lambda net, x: pad(net, x, [0, 0, -1, 0, 0, 0, 0, -1])),
     "zero pad": (6, 4, 1, lambda net, x: pad(net, x, [0, 0, 1, 1] * 2)),
     "pad with a value": (6, 4, 1, lambda net, x: pad(net, x, [0, 0, 1, 1] * 2, value=2.0)),
@@ -111,6 +112,17 @@ def test_op_is_read_right_in_every_opset(name):
         net = Net(opset)
         y = op(net, net.conv(net.input(2, 4, 6, 6)))
         fold(net.model(net.norm(y, channels, signs="positive")), kept=kept)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "kept"),
+    [({}, 0), ({"nearest_mode": "round_prefer_floor"}, 0), ({"nearest_mode": "ceil"}, 1), ({"mode": "linear"}, 1)],
+)
+def test_resize_shifted_by_half_a_pixel_keeps_its_channels_apart_only_if_it_rounds_down(attributes, kept):
+    net = Net(11)
+    x = net.conv(net.input(2, 4, 6, 6))
+    y = resize(net, x, [1.0, 1.0, 2.0, 2.0], coordinate_transformation_mode="tf_half_pixel_for_nn", **attributes)
+    fold(net.model(net.norm(y)), kept=kept)
 
 
 def test_max_pool_whose_indices_are_used_stops_a_fold():

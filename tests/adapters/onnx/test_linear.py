@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.adapters.onnx.building import Net, count, fold
+from tests.adapters.onnx.building import Net, assert_same, count, fold, noise
 
 
 @pytest.mark.parametrize("opset", [7, 13])
@@ -125,6 +125,17 @@ def test_branches_with_automatic_padding_merge(mode, side, stride):
     x = net.input("n", 4, side, side)
     branches = [net.norm(net.conv(x, size=size, auto_pad=mode, strides=[stride] * 2)) for size in (1, 2, 4)]
     assert count(fold(net.model(net.op("Sum", *branches))), "Conv") == 1
+
+
+@pytest.mark.parametrize(("side", "verified_at"), [(8, 8), ("side", 9)])
+def test_automatic_padding_with_elements_to_spare_merges_with_nothing(side, verified_at):
+    """At size 8 ONNX Runtime reads positions 1 and 5 for one conv, and 0 and 4 for the other. At 9 they agree."""
+    net = Net()
+    x = net.input("n", 4, side, side)
+    branches = [net.norm(net.conv(x, size=1, strides=[4, 4], auto_pad=mode)) for mode in ("SAME_UPPER", "VALID")]
+    model = net.model(net.op("Add", *branches))
+    folded = fold(model, shape=(1, 4, verified_at, verified_at))
+    assert_same(model, folded, noise(model, size=8))
 
 
 @pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])

@@ -149,6 +149,15 @@ def test_opset_6_runs_with_its_own_broadcasting():
     np.testing.assert_allclose(found, np.where(x > 0, x, x * slopes[:, None, None]) + shifts[..., None], atol=1e-6)
 
 
+@pytest.mark.parametrize("attributes", [{"broadcast": 0}, {}])
+def test_opset_6_ignores_the_axis_where_it_does_not_broadcast(attributes):
+    net = Net(6)
+    shifts, x = net.random(4, 4), net.random(4, 4).astype(np.float32)
+    y = net.op("Add", net.input(4, 4, name="x"), shifts, axis=1, **attributes)
+    (found,) = open_model(net.model(y), Request()).runner()(Sample({"x": x})).outputs.values()
+    np.testing.assert_allclose(found, x + shifts, atol=1e-6)
+
+
 def test_bfloat16_folds_and_keeps_its_dtype():
     net = Net(22, ml_dtypes.bfloat16)
     model = net.model(conv_and_norm(net, 8))

@@ -8,22 +8,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
-from bnfold.adapters.onnx import constants, protos
+from bnfold.adapters.onnx import constants, inference, protos
 from bnfold.adapters.onnx.flat import Flat
 from bnfold.adapters.onnx.step import Step, Unknown, Value
 from bnfold.errors import InputError
-from bnfold.graph import Dim, Shape
+from bnfold.graph import Shape
 
-_SHAPE_DATA_ELEMENTS = 64
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 _KEEPS_SHAPE = ("BatchNormalization", "Relu", "LeakyRelu", "Clip", "Identity", "Dropout")
 _MALFORMED = (
@@ -56,8 +52,7 @@ class Analysis:
         self.steps: list[Step] = []
         """Producers first, and a subgraph's nodes before the node that holds it."""
         self._flat = flat
-        self._opsets = {entry.domain: entry.version for entry in flat.model.opset_import}
-        self._opset = self._opsets[""] = protos.standard_opset(flat.model)
+        self._opset = protos.standard_opset(flat.model)
         self._symbols = (f"size {number}" for number in itertools.count())
         graphs = protos.all_graphs(flat.model.graph)
         self._declared = {value.name: value.type for graph in graphs for value in (*graph.value_info, *graph.output)}
@@ -77,7 +72,7 @@ class Analysis:
         for node in graph.node:
             inputs = tuple(self.values[name] if name else None for name in node.input)
             op = protos.standard_op(node)
-            step = Step(node, op if _schema(op, self._opset, "") else "", self._opset, inputs)
+            step = Step(node, op if inference.schema(op, self._opset) else "", self._opset, inputs)
             for inner in protos.subgraphs(node):
                 self._graph(inner, step)
             try:
@@ -100,33 +95,13 @@ class Analysis:
             if tensor is not None:
                 self._hold(node.output[0], tensor)
                 return
-        self._outputs(step, self._infer(step))
+        if graphs := protos.subgraphs(node):
+            self._outputs(step, self._after_subgraphs(step, graphs))
+        else:
+            self._outputs(step, inference.infer(step, self._flat.model.opset_import))
         if step.op and len(node.output) == 1 and node.output[0]:
             with contextlib.suppress(Unknown):
                 constants.evaluate(step, self.values[node.output[0]])
-
-    def _infer(self, step: Step) -> dict[str, TypeProto]:
-        node = step.node
-        if graphs := protos.subgraphs(node):
-            return self._after_subgraphs(step, graphs)
-        domain = "" if step.op else node.domain
-        if (schema := _schema(node.op_type, self._opsets.get(domain, 0), domain)) is None:
-            return {}
-        inputs = [value for value in step.inputs if value is not None]
-        data = {
-            value.name: numpy_helper.from_array(value.load())
-            for value in inputs
-            if value.load and _may_hold_sizes(step, value)
-        }
-        types = {"": TypeProto(), **{value.name: value.type for value in inputs}}
-        if any(value.type.WhichOneof("value") is None for value in inputs):
-            return {}
-        found = onnx.shape_inference.infer_node_outputs(
-            schema, node, types, data, opset_imports=list(self._flat.model.opset_import)
-        )
-        if step.op == "Reshape" and (shape := _reshaped(step)) is not None:
-            found[node.output[0]] = helper.make_tensor_type_proto(inputs[0].type.tensor_type.elem_type, shape)
-        return found
 
     def _after_subgraphs(self, step: Step, graphs: Sequence[GraphProto]) -> dict[str, TypeProto]:
         """What an If's branches agree on; for a loop's state, what its start and its body agree on."""
@@ -165,19 +140,6 @@ class Analysis:
         value = self._define(name, helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
         if value.dtype is not None and value.size is not None:
             value.load = functools.partial(self._flat.weights.array, tensor)
-
-
-@functools.cache
-def _schema(op: str, opset: int, domain: str) -> Any:
-    """None for an op that this version of onnx does not define, and for an opset newer than it knows."""
-    if not 0 < opset <= onnx.defs.onnx_opset_version() or not onnx.defs.has(op, opset, domain):
-        return None
-    return onnx.defs.get_schema(op, opset, domain)
-
-
-def _may_hold_sizes(step: Step, value: Value) -> bool:
-    is_small = value.size is not None and value.size <= _SHAPE_DATA_ELEMENTS
-    return is_small and (value.dtype in (np.int32, np.int64) or step.op in ("Resize", "Upsample", "Range"))
 
 
 def _body_input(declared: TypeProto, owner: Step, position: int) -> TypeProto:
@@ -232,31 +194,3 @@ def _demanded(node: NodeProto, kernel: list[int], opset: int) -> Shape | None:
     if op == "Gemm" and len(kernel) == 2 and opset < 29 and not protos.attributes(node).get("transA"):
         return None, kernel[bool(protos.attributes(node).get("transB"))]
     return None
-
-
-def _reshaped(step: Step) -> Shape | None:
-    """A Reshape's result where its target holds symbols, or its input does, which onnx's inference gives up on."""
-    before = step.input().shape
-    try:
-        target: list[Dim] = step.attributes.get("shape") or step.contents(1).ravel().tolist()
-    except Unknown:
-        length = step.input(1).size
-        return None if length is None or length > _SHAPE_DATA_ELEMENTS else (None,) * length
-    if not step.attributes.get("allowzero"):
-        target = [(None if before is None else before[axis]) if size == 0 else size for axis, size in enumerate(target)]
-    if -1 in target:
-        position = target.index(-1)
-        target[position] = None if before is None else _quotient(before, target[:position] + target[position + 1 :])
-    return tuple(target)
-
-
-def _quotient(whole: Sequence[Dim], part: Sequence[Dim]) -> Dim:
-    symbols = Counter(size for size in whole if not isinstance(size, int))
-    symbols.subtract(size for size in part if not isinstance(size, int))
-    total, known = (math.prod(size for size in sizes if isinstance(size, int)) for sizes in (whole, part))
-    if -symbols or not known or total % known:
-        return None
-    left = list(symbols.elements())
-    if not left:
-        return total // known
-    return left[0] if len(left) == 1 and total == known else None

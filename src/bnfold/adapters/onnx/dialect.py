@@ -13,6 +13,7 @@ from bnfold.adapters.onnx.weights import Weights
 
 _OLDEST_OPSET = 7
 _DROPPED_IN_OPSET_7 = ("broadcast", "is_test", "consumed_inputs", "output_sequence")
+_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less")
 
 
 def move_to_supported_opset(model: ModelProto) -> None:
@@ -35,8 +36,8 @@ def _newest_opset() -> int:
 
 def _in_opset_7(node: NodeProto) -> list[NodeProto]:
     attributes = protos.attributes(node)
-    axis = attributes.get("axis") if "broadcast" in attributes else 1 if node.op_type == "PRelu" else None
-    dropped = _DROPPED_IN_OPSET_7 if axis is None else (*_DROPPED_IN_OPSET_7, "axis")
+    axis = attributes.get("axis") if attributes.get("broadcast") else 1 if node.op_type == "PRelu" else None
+    dropped = (*_DROPPED_IN_OPSET_7, "axis") if node.op_type in _BROADCASTING else _DROPPED_IN_OPSET_7
     protos.replace_all(node.attribute, (attribute for attribute in node.attribute if attribute.name not in dropped))
     if axis is None:
         return [node]

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from bnfold.adapters.onnx import constants
-from bnfold.adapters.onnx.linear import window_pads
-from bnfold.adapters.onnx.step import Reading, Step, Unknown, normalise
+from bnfold.adapters.onnx import constants, windows
+from bnfold.adapters.onnx.step import Reading, Step, Unknown
 from bnfold.graph import Concat, Identity, Mix, Pad, Reshape, Select, Shape, Transpose
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -102,14 +101,11 @@ def _pool(step: Step) -> Reading:
     if any(step.node.output[1:]):
         raise Unknown
     uneven = None
-    if step.attributes.get("count_include_pad"):
-        taps = step.attributes["kernel_shape"]
-        strides, dilations = (tuple(step.attributes.get(name) or [1] * len(taps)) for name in ("strides", "dilations"))
-        extents = [(size - 1) * dilation + 1 for size, dilation in zip(taps, dilations, strict=True)]
-        pads = window_pads(step, extents, strides)
-        # Runtimes differ on whether the overhang of `ceil_mode` counts.
-        if pads is None or np.any(pads) or step.attributes.get("ceil_mode"):
-            uneven = "counts its padding"
+    # Runtimes differ on whether the overhang of `ceil_mode` counts.
+    if step.attributes.get("count_include_pad") and (
+        step.attributes.get("ceil_mode") or windows.may_pad(step, step.attributes["kernel_shape"])
+    ):
+        uneven = "counts its padding"
     return Reading(Mix(tuple(range(2, len(step.shape()))), "Max" in step.op, uneven))
 
 
@@ -125,11 +121,14 @@ def _reduce(step: Step) -> Reading:
 
 def _resize(step: Step) -> Reading:
     shape, attributes = step.shape(), step.attributes
-    axes = [normalise(axis, len(shape)) for axis in attributes.get("axes", range(len(shape)))]
+    axes = step.axes(None, len(shape)) or range(len(shape))
     mapping = attributes.get("coordinate_transformation_mode")
     if mapping == b"tf_crop_and_resize":
         raise Unknown  # It fills in a constant outside the input.
-    if mapping == b"tf_half_pixel_for_nn" and attributes.get("nearest_mode") not in (None, b"floor"):
+    rounds_down = attributes.get("mode", b"nearest") == b"nearest" and b"ceil" not in attributes.get(
+        "nearest_mode", b""
+    )
+    if mapping == b"tf_half_pixel_for_nn" and not rounds_down:
         raise Unknown  # It shifts even the axes that keep their size.
     if "height_scale" in attributes:
         return Reading(Mix((2, 3)))
@@ -137,7 +136,7 @@ def _resize(step: Step) -> Reading:
         stretches = attributes.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
         kept = [stretches and size == shape[axis] for axis, size in zip(axes, step.contents(3).tolist(), strict=True)]
     else:
-        kept = [scale == 1 for scale in step.parameter("scales", 1 if step.opset < 11 else 2) or ()]
+        kept = [scale == 1 for scale in step.scales() or ()]
     return Reading(Mix(tuple(sorted(axis for axis, same in zip(axes, kept, strict=True) if not same))))
 
 
@@ -146,8 +145,10 @@ def _pad(step: Step) -> Reading:
     zeros = step.attributes.get("mode", b"constant") == b"constant"
     if zeros and any(step.parameter("value", 2) or ()):
         raise Unknown
+    amounts = step.parameter("paddings" if step.opset < 2 else "pads", 1)
+    if not amounts:
+        return Reading(Identity())
     axes = step.axes(3, rank) or range(rank)
-    amounts = step.parameter("pads", 1) or step.attributes["paddings"]
     widths = dict(zip(axes, zip(amounts[: len(axes)], amounts[len(axes) :], strict=True), strict=True))
     if min(amounts) < 0:
         changed = tuple(sorted(axis for axis, width in widths.items() if any(width)))

@@ -9,8 +9,9 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from bnfold.adapters.onnx import windows
 from bnfold.adapters.onnx.step import Reading, Step, Unknown, Unreadable
-from bnfold.graph import Array, Kernel, Linear, NewBias, Window
+from bnfold.graph import Array, Kernel, Linear, NewBias
 
 RECURRENT = ("LSTM", "GRU", "RNN")
 
@@ -85,32 +86,9 @@ def _conv(step: Step) -> Weighted:
     dims, view = _grouped(step)
     _check_channels(step, 0, 1, view[0] * view[2])
     storage = Storage(1, dims, view, tuple(range(len(view))), view)
-    strides, dilations = (tuple(step.attributes.get(name) or [1] * len(dims[2:])) for name in ("strides", "dilations"))
-    extents = [(taps - 1) * dilation + 1 for taps, dilation in zip(dims[2:], dilations, strict=True)]
-    pads = window_pads(step, extents, strides)
-    border = "pads with zeros" if pads is None or np.any(pads) else None
-    window = None if pads is None else Window(strides, dilations, pads)
-    return Weighted(
-        Linear(_kernel(step, storage), _bias(step, 2, dims[:1]), (1,), (1,), border, window), storage=storage
-    )
-
-
-def window_pads(step: Step, extents: list[int], strides: tuple[int, ...]) -> tuple[tuple[int, int], ...] | None:
-    """A conv's or pool's padding, or None where it depends on a size that is not known."""
-    mode = step.attributes.get("auto_pad", b"NOTSET")
-    if mode not in (b"SAME_UPPER", b"SAME_LOWER"):
-        pads = step.attributes.get("pads") or [0, 0] * len(extents)
-        if mode == b"VALID" and any(pads):
-            return None
-        return tuple(zip(pads[: len(extents)], pads[len(extents) :], strict=True))
-    found = []
-    for size, extent, stride in zip(step.shape()[2:], extents, strides, strict=True):
-        if not isinstance(size, int) and stride > 1 and extent > 1:
-            return None
-        total = max(extent - ((size % stride or stride) if isinstance(size, int) else stride), 0)
-        half = total // 2
-        found.append((half, total - half) if mode == b"SAME_UPPER" else (total - half, half))
-    return tuple(found)
+    border = "pads with zeros" if windows.may_pad(step, dims[2:]) else None
+    linear = Linear(_kernel(step, storage), _bias(step, 2, dims[:1]), (1,), (1,), border, windows.exact(step, dims[2:]))
+    return Weighted(linear, storage=storage)
 
 
 def _conv_transpose(step: Step) -> Weighted:

@@ -97,18 +97,28 @@ class Step:
         sizes = self.input(position).sizes
         return self.constant(position) if sizes is None else sizes
 
-    def parameter(self, name: str, position: int) -> list[Any] | None:
+    def parameter(self, name: str, position: int | None) -> list[Any] | None:
         """Numbers that older opsets give as an attribute and newer ones as an input. None if they are left out."""
         if name in self.attributes:
             return list(np.ravel(self.attributes[name]).tolist())
-        return None if self.optional(position) is None else list(self.constant(position).ravel().tolist())
+        if position is None or self.optional(position) is None:
+            return None
+        return list(self.constant(position).ravel().tolist())
 
-    def axes(self, position: int, rank: int) -> list[int] | None:
+    def axes(self, position: int | None, rank: int) -> list[int] | None:
         axes = self.parameter("axes", position)
         return None if axes is None else [normalise(axis, rank) for axis in axes]
 
     def axis(self, default: int = 0) -> int:
         return normalise(self.attributes.get("axis", default), len(self.shape()))
+
+    def scales(self) -> list[float] | None:
+        """Those of a Resize or Upsample."""
+        return self.parameter("scales", 1 if self.opset < 11 else 2)
+
+    @property
+    def pads_to_same(self) -> bool:
+        return self.attributes.get("auto_pad") in (b"SAME_UPPER", b"SAME_LOWER")
 
 
 def normalise(axis: int, rank: int) -> int:
