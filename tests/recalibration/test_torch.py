@@ -245,6 +245,15 @@ def test_other_dtypes_are_done_to_their_resolution(dtype):
     assert error(stored(fresh.double()), expected(X)) < (1e-4 if dtype == torch.float64 else 0.05)
 
 
+def test_the_compiler_is_not_imported_for_a_model_that_does_not_use_it():
+    script = (
+        "import sys, torch, bnfold\n"
+        "bnfold.recalibrate(torch.nn.BatchNorm1d(2), torch.arange(8.0).view(4, 2))\n"
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_a_compiled_weight_average_is_recalibrated():
     fresh, _ = bnfold.recalibrate(torch.compile(WeightAverage(network()), backend="eager"), (T, Y), inplace=True)
     assert error(stored(fresh), expected(X)) < 1e-5

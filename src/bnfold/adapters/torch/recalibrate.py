@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -117,7 +119,8 @@ class TorchCalibrator:
             self._model.eval()
             for module in modes:  # Whatever a `train` of its own may do.
                 module.training = False
-            with torch.compiler.set_stance("force_eager"):
+            # Setting the stance imports the compiler, which takes a second. Without it, nothing is compiled.
+            with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
                 return in_step(self._call, batches, visit)
         finally:
             self._model.train(modes[self._model])
