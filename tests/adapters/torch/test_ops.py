@@ -144,3 +144,52 @@ def test_a_pad_that_may_reach_other_axes_carries_no_channels():
     model.bn.running_mean.zero_()
     model.bn.bias.data.zero_()
     assert_same(model(x, True), fold(model, kept=1)(x, True))
+
+
+@pytest.mark.parametrize("length", [1, 5])
+@pytest.mark.parametrize("then", [".view(len(x), -1)", ".tanh().view(len(x), -1)", ".mT.mT.view(-1)"])
+def test_a_removed_norm_still_gives_the_layout_that_a_view_needs(then, length):
+    source = f" def forward(self, x): return self.bn(self.conv(x).transpose(1, 2)){then}"
+    model, x = net(source, conv=nn.Linear(3, 4), bn=norm(4, nn.BatchNorm1d)), torch.randn(3, 6, 3)
+    assert_same(model(x), fold(model, torch.randn(2, length, 3))(x))
+
+
+def test_a_view_after_a_removed_norm_takes_an_input_of_any_layout():
+    source = " def forward(self, x): return self.conv(self.bn(x).view(len(x), -1))"
+    model, x = net(source, conv=nn.Linear(16, 2)), image(size=2).mT
+    assert_same(model(x), fold(model, image(size=2))(x))
+
+
+def test_a_removed_norm_still_gives_the_channels_last_layout_that_a_view_needs():
+    source = " def forward(self, x): return self.bn(self.conv(x)[:, :4]).permute(0, 2, 3, 1).view(len(x), -1)"
+    fold(net(source, conv=conv(4, 6).to(memory_format=torch.channels_last)))
+
+
+def test_an_output_that_a_norm_made_contiguous_stays_so():
+    model = net(" def forward(self, x): return self.bn(self.conv(x).mT)")
+    assert fold(model)(image()).is_contiguous()
+
+
+def test_a_norm_merged_into_a_dense_layer_raises_on_another_rank():
+    source = " def forward(self, x): return self.conv(x) + self.bn(x)"
+    folded = fold(net(source, conv=nn.Linear(4, 4), bn=norm(4, nn.BatchNorm1d)), torch.randn(2, 4))
+    with pytest.raises(AssertionError, match="another rank"):
+        folded(torch.randn(2, 4, 4))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    ["F.gumbel_softmax(self.k, dim=0)", "F.rrelu(-self.k, training=True)", "torch.binomial(self.k * 99, self.k / 2)"],
+)
+def test_a_random_draw_from_weights_is_no_constant(draw):
+    folded, x = fold(with_constant(f"return x * {draw}"), image(), kept=1), image()
+    assert not torch.equal(folded(x), folded(x))
+
+
+class NormThenTanh(nn.BatchNorm2d):
+    def forward(self, x):
+        return torch.tanh(input=super().forward(x))
+
+
+def test_an_activation_that_gets_its_input_by_keyword_follows_the_removed_norm():
+    fold(nn.Sequential(conv(), norm(kind=NormThenTanh)))

@@ -11,6 +11,10 @@ import torch
 from torch import nn
 
 
+def _check_rank(x: torch.Tensor, rank: int) -> None:
+    torch._assert(x.dim() == rank, "bnfold folded a batch norm here for inputs of another rank")
+
+
 class Folded(nn.Module):
     """Stands where a batch norm was, and hands on its input.
 
@@ -18,10 +22,12 @@ class Folded(nn.Module):
     non-strictly, so a folded `state_dict` cannot pass for one of the original architecture, nor the reverse.
     """
 
-    def __init__(self, rank: int = 0, copies: bool = False) -> None:
+    contiguous = False
+
+    def __init__(self, rank: int = 0, copies: bool = False, contiguous: bool = False) -> None:
         """`rank`, unless 0, is the only one for which the fold holds."""
         super().__init__()
-        self.rank, self.copies, self.training = rank, copies, False
+        self.rank, self.copies, self.contiguous, self.training = rank, copies, contiguous, False
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.hand_on(x)
@@ -30,7 +36,8 @@ class Folded(nn.Module):
         if self.training:
             raise RuntimeError("bnfold folded this model's batch norms away: call eval(), or train the original")
         if self.rank:
-            torch._assert(x.dim() == self.rank, "bnfold folded a batch norm here for inputs of another rank")
+            _check_rank(x, self.rank)
+        x = x.contiguous() if self.contiguous else x
         return x.clone() if self.copies else x
 
     def train(self, mode: bool = True) -> Self:
@@ -60,11 +67,15 @@ class Chain(nn.Sequential):
 class Merged(nn.Module):
     """Stands for a branch that was merged into another, and adds nothing to their sum."""
 
-    def __init__(self, zero: torch.Tensor | int) -> None:
+    rank = 0
+
+    def __init__(self, zero: torch.Tensor | int, rank: int = 0) -> None:
         super().__init__()
-        self.zero, self.training = zero, False
+        self.zero, self.rank, self.training = zero, rank, False
 
     def forward(self, x: Any):  # TorchScript infers the type of the result from `zero`.
+        if isinstance(x, torch.Tensor) and self.rank and x.dim():  # Else it is the zero of an earlier layer.
+            _check_rank(x, self.rank)
         return self.zero
 
 

@@ -41,6 +41,10 @@ class Origin:
     def path(self) -> str:
         return self.ops[0].call.path
 
+    @property
+    def rank(self) -> int:
+        return len(self.ops[0].inputs[0].shape)
+
 
 class Reader:
     def __init__(self, model: nn.Module, recording: Recording, proof: Proof) -> None:

@@ -23,7 +23,11 @@ from bnfold.adapters.torch.paths import Place, Site
 from bnfold.adapters.torch.paths.bytecode import WHOLE_LAYER, is_primitive, places
 from bnfold.errors import InputError
 
-_NOT_CONSTANT = ("rand", "normal", "bernoulli", "dropout", "empty", "uniform", "multinomial", "poisson", "fake_quant")
+_RANDOM = (
+    "rand normal bernoulli dropout uniform nomial poisson gumbel rrelu exponential cauchy geometric standard_gamma "
+    "dirichlet fractional"
+)
+_NOT_CONSTANT = (*_RANDOM.split(), "empty", "fake_quant")
 _NAMESPACES = (torch, torch.Tensor, nn.functional)
 
 
@@ -47,6 +51,7 @@ class Value:
     is_returned: bool = False
     is_kept: bool = False
     """Something still referred to it after the call."""
+    is_contiguous: bool = False
 
 
 @dataclass(eq=False)
@@ -190,6 +195,7 @@ class Recorder(TorchFunctionMode):
     def _bind(self, tensor: torch.Tensor, producer: Op | None, position: int, aliases: list[Value]) -> Value:
         shape = () if tensor.is_nested else tuple(tensor.shape)
         value = Value(shape, tensor.dtype, tensor.device, producer, position, aliases)
+        value.is_contiguous = tensor.layout == torch.strided and tensor.is_contiguous()
         aliases.append(value)
         self.live[id(tensor)] = weakref.ref(tensor), value
         self.recording.values.append(value)

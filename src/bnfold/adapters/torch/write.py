@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from bnfold import graph
-from bnfold.adapters.torch import blocks, memory, modules
+from bnfold.adapters.torch import blocks, memory, modules, strides
 from bnfold.adapters.torch.arrays import FLOATS, to_tensor
 from bnfold.adapters.torch.editable import ACTIVATIONS, is_idle
 from bnfold.adapters.torch.isolation import duplicate
@@ -56,12 +56,16 @@ class Writer:
         for node, clamp in edits.clamps.items():
             self._replace(node, self._clamp, clamp, node.source.path in copying)
         ranked = {node.source.path for node in edits.bypassed if needs_rank(node)} | self.reader.proof.facts.ranked
+        norms = [op for node in edits.bypassed for op in node.source.ops if op.name == "batch_norm"]
+        contiguous, dense = strides.layouts_needed(norms, list(self.reader.meanings), self.reader.pinned)
         for node in edits.bypassed:
-            self._replace(node, self._stub, node.source.path in ranked, node.source.path in copying)
+            path = node.source.path
+            self._replace(node, self._stub, path in ranked, path in copying or path in dense, path in contiguous)
         sums = [node.source.ops[0] for node in (*edits.terms, *edits.dropped) if isinstance(node.op, graph.Sum)]
+        adds_in_place = any(op.in_place for op in sums)
         for node in edits.dropped:
             if node.source.layer or (node.source.weighted and self.editor.is_whole_layer(node.source.ops[0])):
-                self._replace(node, self._merged, any(op.in_place for op in sums))
+                self._replace(node, self._merged, adds_in_place, needs_rank(node))
         for path, calls in blocks.merged_blocks(self.reader, edits).items():
             self.stand_ins[path] = lambda path=path, calls=calls: self._chain(path, calls)  # type: ignore[misc]
         return self._assemble()
@@ -151,22 +155,23 @@ class Writer:
         low, high = float(clamp.low), float(clamp.high)
         return nn.ReLU() if (low, high) == (0, np.inf) else nn.Hardtanh(low, high)
 
-    def _stub(self, origin: Origin, checks_rank: bool, copies: bool) -> nn.Module:
+    def _stub(self, origin: Origin, checks_rank: bool, copies: bool, contiguous: bool) -> nn.Module:
         assert origin.layer is not None
         kind = modules.FoldedThen if origin.layer.then else modules.Folded
-        stub = kind(len(origin.ops[0].inputs[0].shape) if checks_rank else 0, copies)
+        stub = kind(origin.rank if checks_rank else 0, copies, contiguous)
         for position, step in enumerate(origin.layer.then):
             if isinstance(step, Call):
                 name, layer = step.path.rpartition(".")[2], self._copy(step.path)
             else:
-                name, layer = step.name, ACTIVATIONS[step.name.replace("_", "")](*step.arguments[1:], **step.keywords)
+                settings = {key: item for key, item in step.keywords.items() if item is not step.inputs[0]}
+                name, layer = step.name, ACTIVATIONS[step.name.replace("_", "")](*step.arguments[1:], **settings)
             stub.add_module(f"{name}{position}" if hasattr(stub, name) else name, layer)
         return self._marked(origin, stub)
 
-    def _merged(self, origin: Origin, in_place: bool) -> nn.Module:
+    def _merged(self, origin: Origin, in_place: bool, checks_rank: bool) -> nn.Module:
         # A tensor of no size cannot be added to in place, and a number does not script.
-        value = origin.ops[-1].outputs[0]
-        return self._marked(origin, modules.Merged(0 if in_place else torch.zeros((), dtype=value.dtype)))
+        zero = 0 if in_place else torch.zeros((), dtype=origin.ops[-1].outputs[0].dtype)
+        return self._marked(origin, modules.Merged(zero, origin.rank if checks_rank else 0))
 
     def _marked(self, origin: Origin, stub: nn.Module) -> nn.Module:
         if marker := self.editor.marker(origin.path):
