@@ -227,6 +227,33 @@ def test_a_kernel_that_is_computed_from_constants_folds():
     fold(body)
 
 
+def test_a_kernel_that_a_cast_truncates_is_not_taken_for_a_rounded_one():
+    def body(b):
+        kernel = tf.cast(raw.Cast(x=b.weight(3, 4), DstT=tf.bfloat16, Truncate=True), tf.float32)
+        return b.norm(b.input(3, ()) @ kernel)
+
+    fold(body, removed=0, kept=1)
+
+
+def test_large_constants_of_every_sort_reach_the_verification():
+    """They are fed to its session, if they can be."""
+
+    def body(b):
+        awaited, result = b.weight(10, 10), b.weight(10, 10)
+        quantised = raw.Dequantize(
+            input=tf.constant(np.arange(100).reshape(10, 10), tf.qint8), min_range=0, max_range=1
+        )
+        parsed = tf.strings.to_number(np.arange(100).reshape(10, 10).astype(str))
+        with tf.control_dependencies([awaited]):
+            x = b.input(10, ()) @ quantised @ parsed / 1e3
+        x = tf.while_loop(lambda i, x: i < 2, lambda i, x: (i + 1, tf.tanh(b.dense(x, 10))), (0, x))[1]
+        return b.norm(b.dense(x, 10)), x @ result
+
+    report = fold(body)[1]
+    assert report.verification.inputs
+    assert not any("as given" in note for note in report.notes)
+
+
 def test_a_quantised_kernel_is_left_alone():
     def body(b):
         kernel = tf.quantization.fake_quant_with_min_max_args(b.weight(3, 3, 3, 4))

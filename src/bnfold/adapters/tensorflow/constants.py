@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from bnfold import limits
-from bnfold.adapters.tensorflow.operations import Operation, Ref, ancestors, invalid, numpy_dtype
+from bnfold.adapters.tensorflow.operations import Operation, Ref, ancestors, invalid, numpy_dtype, placeholder
 from bnfold.graph import Array
 
 GRAPH_BYTES = 2**31 - 1
 """All that one protobuf, and so one frozen graph, can hold."""
 IDENTITIES = frozenset({"Identity", "StopGradient", "PreventGradient", "Snapshot"})
+_LARGEST_SETTING = 64
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
@@ -64,7 +66,17 @@ def stored_shape(operation: Operation) -> tuple[int, ...]:
 
 def _stored(operation: Operation) -> Array:
     stored_shape(operation)
-    return tf.make_ndarray(operation["value"]) if operation.array is None else operation.array
+    return operation.value
+
+
+def is_weight(operation: Operation) -> bool:
+    """A constant too large to hold sizes, axes or scale factors, which are all that shape inference reads."""
+    return operation.kind == "Const" and math.prod(stored_shape(operation)) > _LARGEST_SETTING
+
+
+def without_value(weight: Operation) -> Operation:
+    """TensorFlow copies a constant several times on its way into a graph, and a placeholder costs nothing."""
+    return replace(placeholder(weight.name, weight["dtype"], stored_shape(weight)), controls=weight.controls)
 
 
 def _fill(operation: Operation, shape: Array, value: Array) -> Array:
@@ -110,6 +122,8 @@ class Constants:
             self.add(operation)
 
     def add(self, operation: Operation) -> None:
+        if operation.kind == "Cast" and operation["Truncate"]:  # NumPy would round.
+            return
         if operation.kind in _EVALUATORS and all(ref in self for ref in operation.inputs):
             self._operations[operation.name] = operation
 

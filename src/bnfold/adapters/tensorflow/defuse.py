@@ -6,11 +6,12 @@ import itertools
 import re
 from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
-from bnfold.adapters.tensorflow.functions import ARGUMENT, Library, unknown_op
+from bnfold.adapters.tensorflow.functions import ARGUMENT, CALLS, Library, unknown_op
 from bnfold.adapters.tensorflow.operations import (
     Names,
     Operation,
@@ -46,8 +47,9 @@ _REPEATABLE = {
 
 
 class Defuser:
-    def __init__(self, library: Library, *, reads_tables: bool = False) -> None:
-        self._library, self._reads_tables = library, reads_tables
+    def __init__(self, library: Library, config: Any, *, reads_tables: bool = False) -> None:
+        """A call runs by settings of its own, not the session's. `config`, unless None, takes their place."""
+        self._library, self._config, self._reads_tables = library, config, reads_tables
         self._copies: dict[str, str] = {}
         self._culprits: dict[str, Operation] = {}
         """For each function that cannot be run, an op that it needs."""
@@ -114,6 +116,9 @@ class Defuser:
         if not any(self._library.called_by(operation)):
             return operation
         copy = self._library.renamed_calls(operation, self._copies.__getitem__)
+        if operation.kind in CALLS and self._config is not None:
+            settings = {"config": AttrValue(s=b""), "config_proto": AttrValue(s=self._config.SerializeToString())}
+            return replace(copy, attrs={**copy.attrs, **settings})
         return replace(copy, kind=self._copies.get(operation.kind, operation.kind))
 
     def _repeatable(self, operation: Operation, names: Names) -> list[Operation]:

@@ -52,8 +52,13 @@ def save_frozen(model: Model, path: Path) -> None:
         )
     if path.suffix.lower() == ".pbtxt":
         path.write_text(text_format.MessageToString(model.graph_def), encoding="utf-8")
-    else:
-        path.write_bytes(model.graph_def.SerializeToString(deterministic=True))
+        return
+    # Messages merge when laid end to end. Serialising the whole graph at once takes over twice its size in memory.
+    with path.open("wb") as file:
+        for field, value in model.graph_def.ListFields():
+            for part in ([node] for node in value) if field.name == "node" else [value]:
+                file.write(tf.compat.v1.GraphDef(**{field.name: part}).SerializeToString(deterministic=True))
+        limits.check("the size in bytes of the frozen graph", file.tell(), GRAPH_BYTES)
 
 
 def save_folder(model: Model, path: Path) -> None:

@@ -57,6 +57,11 @@ class Operation:
     def output(self) -> Ref:
         return Ref(self.name)
 
+    @functools.cached_property
+    def value(self) -> Array:
+        """Of a Const. Whoever reads it shares this one copy."""
+        return tf.make_ndarray(self["value"]) if self.array is None else self.array
+
     def __getitem__(self, attr: str) -> Any:
         """An attribute's value. Files may omit one that has its op's default."""
         type_name, default = _declared_attrs(self.kind)[attr]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from bnfold.adapters.tensorflow.constants import Constants, is_weight, without_value
 from bnfold.adapters.tensorflow.defuse import Defuser, names_only_local_files
 from bnfold.adapters.tensorflow.freeze import Frozen
 from bnfold.adapters.tensorflow.inputs import INPUTS
@@ -21,7 +23,7 @@ from bnfold.adapters.tensorflow.operations import (
     Operations,
     Ref,
     ancestors,
-    data_dependencies,
+    dependencies,
     numpy_dtype,
     placeholder,
     shape_of,
@@ -34,11 +36,17 @@ from bnfold.graph import Array
 
 Run = Callable[[Mapping[str, Array]], list[Array]]
 """From the values of input nodes, by name, to those of the tensors that were asked for."""
+_Session = Callable[[list[str], Mapping[str, Any]], Any]
+"""Takes the names of what to fetch, and the values to feed by node name."""
+_AS_WRITTEN = tf.compat.v1.ConfigProto(
+    device_count={"GPU": 0},  # A GPU may multiply float32 with 10 bits of mantissa.
+    graph_options={"rewrite_options": {"disable_meta_optimizer": True}, "optimizer_options": {"opt_level": "L0"}},
+)
 
 
 def as_given(model: Model, frozen: Frozen, fetches: Sequence[Ref], *, optimised: bool = False) -> Run:
     """The user's own graph, with its variables restored and its mode flag fed: the reference for all that we do."""
-    operations = _defused(frozen, frozen.given, fetches)
+    operations = _defused(frozen, frozen.given, fetches, None if optimised else _AS_WRITTEN)
     values = {**model.variables, **frozen.pinned}
     restored = {name: values[name] for name, each in operations.items() if each.kind in VARIABLES and name in values}
     fixed = {
@@ -48,16 +56,14 @@ def as_given(model: Model, frozen: Frozen, fetches: Sequence[Ref], *, optimised:
         and (name in frozen.pinned or (name not in frozen.operations and not operation.inputs))
     }
     session = _open(frozen, operations | _restorers(operations, restored), optimised)
-    _call(
-        session, [_restorer_name(name) for name in restored], {_value_name(name): restored[name] for name in restored}
-    )
+    session([_restorer_name(name) for name in restored], {_value_name(name): restored[name] for name in restored})
     _initialise(session, model, frozen, operations)
     return _runner(session, operations, fetches, fixed)
 
 
-def as_frozen(model: Model, frozen: Frozen, fetches: Sequence[Ref], *, optimised: bool = False) -> Run:
+def as_frozen(model: Model, frozen: Frozen, fetches: Sequence[Ref]) -> Run:
     operations = _defused(frozen, frozen.operations, fetches)
-    session = _open(frozen, operations, optimised)
+    session = _open(frozen, operations, optimised=False)
     _initialise(session, model, frozen, operations)
     return _runner(session, operations, fetches, {})
 
@@ -70,7 +76,7 @@ def session_of(model: Model, frozen: Frozen) -> Any:
             tf.compat.v1.GraphKeys.TABLE_INITIALIZERS, session.graph.get_operation_by_name(name)
         )
     _defused(frozen, frozen.operations, ())
-    _initialise(session, model, frozen, frozen.operations)
+    _initialise(partial(_call, session, {}), model, frozen, frozen.operations)
     return session
 
 
@@ -96,7 +102,7 @@ def region(
     }
     operations |= {each.name: each for each in stand_ins.values()}
     targets = [relinked(ref) for ref in fetches]
-    operations = Defuser(frozen.library).graph(operations, [ref.node for ref in targets])
+    operations = Defuser(frozen.library, _AS_WRITTEN).graph(operations, [ref.node for ref in targets])
     run = _runner(_open(frozen, operations, optimised=False), operations, targets, {})
 
     def call(values: Sequence[Array]) -> list[Array]:
@@ -112,7 +118,7 @@ def is_unconditional(frozen: Frozen) -> Callable[[Ref], bool]:
     """Tells the tensors that every run computes from those in the branches and loops of TensorFlow 1."""
     depths: dict[str, int] = {}
     for name, operation in frozen.operations.items():
-        needs = [*data_dependencies(operation), *operation.controls]
+        needs = dependencies(operation)
         depth = max((depths.get(each, 0) for each in needs), default=0)
         opens = operation.kind.endswith(("Switch", "Enter"))
         # A loop is entered and switched, and left by one Exit; its own Merge closes nothing.
@@ -130,15 +136,17 @@ def _zeros_beside(spec: Spec, like: Array) -> Array:
     )
 
 
-def _defused(frozen: Frozen, operations: Operations, fetches: Sequence[Ref]) -> dict[str, Operation]:
+def _defused(
+    frozen: Frozen, operations: Operations, fetches: Sequence[Ref], config: Any = _AS_WRITTEN
+) -> dict[str, Operation]:
     """Only the initializers may read files. The frozen ones show what the variables add to the given ones."""
     library, initializers = frozen.library, frozen.initializers
     is_local = all(
         names_only_local_files(ancestors(each, initializers).values(), library)
         for each in (operations, frozen.operations)
     )
-    setup = Defuser(library, reads_tables=is_local).graph(operations, initializers, frozen.updates)
-    return Defuser(library).graph(operations, [ref.node for ref in fetches], frozen.updates) | setup
+    setup = Defuser(library, config, reads_tables=is_local).graph(operations, initializers, frozen.updates)
+    return Defuser(library, config).graph(operations, [ref.node for ref in fetches], frozen.updates) | setup
 
 
 def _filler(operation: Operation) -> Array:
@@ -169,39 +177,47 @@ def _restorers(operations: Operations, restored: Mapping[str, Array]) -> dict[st
     return {operation.name: operation for operation in added}
 
 
-def _open(frozen: Frozen, operations: Operations, optimised: bool) -> Any:
-    config = tf.compat.v1.ConfigProto()
-    if not optimised:
-        config.device_count["GPU"] = 0  # A GPU may multiply float32 with 10 bits of mantissa.
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+def _open(frozen: Frozen, operations: Operations, optimised: bool) -> _Session:
     try:
-        return tf.compat.v1.Session(graph=imported(frozen.library.graph_def(operations)), config=config)
+        # A session that is timed needs its constants, to pack and fuse them as a deployed one does.
+        weights = [] if optimised else list(filter(_can_be_fed, operations.values()))
+        constants = Constants(weights)
+        values = {each.name: constants[each.output] for each in weights}
+        graph = imported(
+            frozen.library.graph_def({**operations, **{each.name: without_value(each) for each in weights}})
+        )
     except InputError as error:
         raise CannotRun(str(error)) from error
+    return partial(_call, tf.compat.v1.Session(graph=graph, config=None if optimised else _AS_WRITTEN), values)
 
 
-def _initialise(session: Any, model: Model, frozen: Frozen, operations: Operations) -> None:
+def _can_be_fed(operation: Operation) -> bool:
+    """A control edge may put a constant in a loop or branch, where nothing can be fed."""
+    return is_weight(operation) and not operation.controls and numpy_dtype(operation["dtype"]) is not None
+
+
+def _initialise(session: _Session, model: Model, frozen: Frozen, operations: Operations) -> None:
     if frozen.initializers:
         with tempfile.TemporaryDirectory() as folder:
             write_files(model, Path(folder))
             nodes = {Ref.parse(tensor).node: name for tensor, name in model.assets.items()}
             paths = {node: str(Path(folder, "assets", name)) for node, name in nodes.items() if node in operations}
-            _call(session, list(frozen.initializers), paths)
+            session(list(frozen.initializers), paths)
 
 
-def _runner(session: Any, operations: Operations, fetches: Sequence[Ref], fixed: Mapping[str, Array]) -> Run:
+def _runner(session: _Session, operations: Operations, fetches: Sequence[Ref], fixed: Mapping[str, Array]) -> Run:
     names = [ref.tensor_name for ref in fetches]
 
     def run(arrays: Mapping[str, Array]) -> list[Array]:
         feeds = {name: array for name, array in {**fixed, **arrays}.items() if name in operations}
-        return [np.asarray(value) for value in _call(session, names, feeds)]
+        return [np.asarray(value) for value in session(names, feeds)]
 
     return run
 
 
-def _call(session: Any, fetches: list[str], feeds: Mapping[str, Any]) -> Any:
+def _call(session: Any, weights: Mapping[str, Array], fetches: list[str], feeds: Mapping[str, Any]) -> Any:
+    tensors = {f"{name}:0": value for name, value in {**weights, **feeds}.items()}
     try:
-        return session.run(fetches, {f"{name}:0": value for name, value in feeds.items()}) if fetches else []
+        return session.run(fetches, tensors) if fetches else []
     except (tf.errors.OpError, ValueError, TypeError) as error:
         raise CannotRun(f"TensorFlow cannot run the graph: {first_line(error)}") from error

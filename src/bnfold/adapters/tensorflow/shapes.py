@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bnfold.adapters.tensorflow.constants import stored_shape
+from bnfold.adapters.tensorflow.constants import is_weight, without_value
 from bnfold.adapters.tensorflow.functions import Library
 from bnfold.adapters.tensorflow.operations import (
     Names,
@@ -27,8 +26,6 @@ from bnfold.graph import Shape
 
 SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 """Ops that do not look at their input's values."""
-# Inference reads the values of sizes, axes and scale factors. Larger constants are weights, and need no copy.
-_LARGEST_READ_CONSTANT = 64
 # Inference runs only forward. These ops fail unless the input at this position has the rank of their output.
 _SAME_RANK = {
     **dict.fromkeys(("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
@@ -80,8 +77,8 @@ def infer(operations: Operations, library: Library, ranks: Mapping[str, int]) ->
             continue
         if name in ranks:
             operation = placeholder(name, operation["dtype"], [None] * ranks[name])
-        elif operation.kind == "Const" and math.prod(shape := stored_shape(operation)) > _LARGEST_READ_CONSTANT:
-            operation = replace(placeholder(name, operation["dtype"], shape), controls=operation.controls)
+        elif is_weight(operation):
+            operation = without_value(operation)
         if custom and definition(operation.kind):
             for ref, dtype in zip(operation.inputs, input_types(operation), strict=True):
                 if ref.node in custom and ref not in stand_ins:
