@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -36,7 +37,7 @@ def open_calibrator(model: Any, request: Request, job: Job) -> StagedCalibrator:
         dtype = np.dtype(np.float32 if "U" in node.source.operation.attrs else node.output.dtype)
         cuts.append(Cut(node, node.op.statistics, str(node.inputs[0].source), str(node.output.source), axis, dtype))
     inputs = [node.name for node in subject.input_nodes.values()]
-    compile_stage = partial(_session, subject.opened, frozen)
+    compile_stage = partial(_session, subject.opened, frozen, Names(frozen.operations))
     calibrator = StagedCalibrator(subject, graph, inputs, _operations(frozen, is_unconditional), cuts, compile_stage)
     calibrator.skipped |= dict.fromkeys(
         inner, "it lies in a branch that is chosen at run time; feed= can pin the choice"
@@ -55,13 +56,13 @@ def _operations(frozen: Frozen, is_unconditional: Callable[[Ref], bool]) -> list
     return [Operation([*map(str, node.inputs), *node.controls], sorted(ports[node.name]), node) for node in nodes]
 
 
-def _session(model: Model, frozen: Frozen, stage: Stage, first: Values) -> Callable[[Values], Values]:
-    names = Names(frozen.operations)
+def _session(model: Model, frozen: Frozen, names: Names, stage: Stage, first: Values) -> Callable[[Values], Values]:
+    """There is a stage for each batch norm, so this must cost no more than the stage's own size."""
     stand_ins = {
         name: placeholder(names.fresh("given"), tf.as_dtype(value.dtype).as_datatype_enum)
         for name, value in first.items()
     }
-    operations = {**frozen.operations, **{node.name: node for node in stand_ins.values()}}
+    operations = ChainMap({node.name: node for node in stand_ins.values()}, cast(Any, frozen.operations))
     for node in (operation.source for operation in stage.operations):
         inputs = tuple(stand_ins[str(ref)].output if str(ref) in stand_ins else ref for ref in node.inputs)
         controls = tuple(name for name in node.controls if name not in stand_ins)
