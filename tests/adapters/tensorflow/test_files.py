@@ -65,6 +65,53 @@ def test_two_signatures_share_a_kernel_that_each_of_them_reshapes(tmp_path):
     assert first == second
 
 
+@pytest.mark.parametrize("spelling", ["fused", "hand-built", "scale and shift"])
+@pytest.mark.parametrize("second", ["alike", "in another scope", "after another norm"])
+def test_a_norm_that_two_signatures_share_is_listed_once(spelling, second, tmp_path):
+    b, module = Builder(weight=tf.Variable), tf.Module()
+    module.shared, module.own = ([b.weight(3, 3, 3, 3), *b.statistics(3)] for _ in range(2))
+
+    def block(x, kernel, mean, variance, gamma, beta):
+        x = tf.nn.conv2d(x, kernel, 1, "SAME")
+        if spelling == "fused":
+            return tf.sin(v1.nn.fused_batch_norm(x, gamma, beta, mean, variance, is_training=False)[0])
+        if spelling == "hand-built":
+            return tf.sin(tf.nn.batch_normalization(x, mean, variance, beta, gamma, 1e-3))
+        return tf.sin(x * gamma + beta)
+
+    def other(x):
+        x = block(x, *module.own) if second == "after another norm" else tf.sin(x)
+        with tf.name_scope("head" if second == "in another scope" else ""):
+            return {"y": block(x, *module.shared)}
+
+    calls = {"one": lambda x: {"y": block(x, *module.shared)}, "other": other}
+    signatures = {key: tf.function(call, [tf.TensorSpec(X.shape, name="x")]) for key, call in calls.items()}
+    tf.saved_model.save(module, tmp_path / "model", signatures)
+    folded_copy(tmp_path / "model", tmp_path / "folded", removed=1 + (second == "after another norm"))
+    assert_same_signatures(tmp_path / "model", tmp_path / "folded", one={"x": X}, other={"x": X})
+
+
+def test_the_functions_of_a_saved_model_are_verified_without_grappler(tmp_path):
+    """With oneDNN, Grappler fuses these three ops into one that TensorFlow cannot run."""
+    b, module = Builder(weight=tf.Variable), tf.Module()
+    module.weights = kernel, mean, variance, gamma, beta = b.weight(3, 3, 3, 3), *b.statistics(3)
+
+    @tf.function(input_signature=[tf.TensorSpec(X.shape)])
+    def call(x):
+        x = tf.nn.conv2d(x, kernel, 1, "SAME")
+        return tf.tanh(v1.nn.fused_batch_norm(x, gamma, beta, mean, variance, is_training=False)[0])
+
+    tf.saved_model.save(module, tmp_path / "model", call)
+    folded_copy(tmp_path / "model", tmp_path / "folded", removed=1)
+
+
+def test_a_frozen_file_has_the_bytes_that_protobuf_gives(exported, tmp_path):
+    folded, _ = bnfold.fold(bnfold.load(exported))
+    assert folded.graph_def.library.function
+    bnfold.save(folded, tmp_path / "folded.pb")
+    assert (tmp_path / "folded.pb").read_bytes() == folded.graph_def.SerializeToString(deterministic=True)
+
+
 def test_a_result_converts_to_tensorflow_lite(tmp_path):
     folded_copy(TF1 / "saved_model", tmp_path / "folded", removed=4)
     lite = tf.lite.Interpreter(

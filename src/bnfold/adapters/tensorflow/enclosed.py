@@ -8,6 +8,7 @@ from bnfold.adapters.tensorflow import norms
 from bnfold.adapters.tensorflow.constants import Constants
 from bnfold.adapters.tensorflow.dropout import ADDS
 from bnfold.adapters.tensorflow.functions import CASES, IFS, WHILES, Library
+from bnfold.adapters.tensorflow.naming import telling_names
 from bnfold.adapters.tensorflow.operations import Operation, Operations, origin
 
 _SCALINGS = frozenset({"Mul", "RealDiv", "Div"})
@@ -64,11 +65,9 @@ def in_functions(operations: Operations, invariant: Container[str], library: Lib
             fixed, constants = invariants(body, arguments), Constants(body.values())
             roots = set(scalings(body, fixed).values())
             for name, operation in body.items():
-                is_native = operation.kind == norms.GLOBAL or (
-                    operation.kind in norms.FUSED and not operation["is_training"]
-                )
+                is_native = norms.is_native_at_inference(operation)
                 if is_native or name in roots or norms.uses_batch_statistics(operation, body, constants):
-                    yield f"{caller.name}/{norms.candidate_names([norms.telling_name(operation)])[0]}"
+                    yield f"{caller.name}/{telling_names(operation)[0]}"
                 pending += _calls(operation, fixed, library)
 
 

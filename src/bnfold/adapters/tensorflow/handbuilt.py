@@ -33,6 +33,7 @@ class HandBuilt:
     members: tuple[Operation, ...]
     """Its operations on the data, in order."""
     axis: int
+    mean: Ref
 
 
 def find(around: Surroundings) -> Iterator[Reading]:
@@ -101,7 +102,7 @@ def _read(run: list[Operation], around: Surroundings) -> Reading:
     arrays = {"gamma": np.ones(()), "beta": np.zeros(()), **{name: around.value(ref) for name, ref in symbols.items()}}
     vectors = {name: vector(array) for name, array in {**arrays, "variance": variance}.items()}
     affine = Affine.from_statistics(Statistics(**vectors, epsilon=epsilon), axis, len(shape))
-    return Reading(affine, (source,), HandBuilt(tuple(run), axis))
+    return Reading(affine, (source,), HandBuilt(tuple(run), axis, symbols["mean"]))
 
 
 def _match(total: Polynomial, x: Symbol) -> dict[str, Ref]:

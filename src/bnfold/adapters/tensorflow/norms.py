@@ -1,9 +1,6 @@
-"""TensorFlow's own batch-norm ops, the signs of one that is spelled out, and the names that users know them by."""
+"""TensorFlow's own batch-norm ops, and the signs of one that is spelled out."""
 
 from __future__ import annotations
-
-import re
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,11 +13,7 @@ from bnfold.graph import Affine, Statistics
 FUSED = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})
 GLOBAL = "BatchNormWithGlobalNormalization"
 ROOTS = frozenset({"Rsqrt", "Sqrt", "Pow"})
-_RESHAPES = IDENTITIES | {"Reshape", "Squeeze", "ExpandDims", "Cast"}
-_OWN_SCOPES = re.compile(
-    r"(/(cond|batchnorm|FusedBatchNorm(V\d)?|BatchNormWithGlobalNormalization)(_\d+)?(_folded)?)+$"
-)
-_CALL_SCOPES = re.compile(r"(?<![^/])(Stateful)?PartitionedCall(_\d+)?/")
+RESHAPES = IDENTITIES | {"Reshape", "Squeeze", "ExpandDims", "Cast"}
 
 
 def parameters(operation: Operation) -> tuple[str, ...]:
@@ -30,7 +23,7 @@ def parameters(operation: Operation) -> tuple[str, ...]:
 
 def native(operation: Operation, around: Surroundings) -> Reading:
     is_global = operation.kind == GLOBAL
-    require(is_global or not operation["is_training"])
+    require(is_native_at_inference(operation))
     require(not any(around.readers.get(Ref(operation.name, port)) for port in range(1, 6)))
     rank = len(around.shape(operation.output))
     axis = rank - 1 if is_global else channel_axis(operation, rank)
@@ -43,6 +36,10 @@ def native(operation: Operation, around: Surroundings) -> Reading:
         values["gamma"] = np.ones_like(values["gamma"])
     statistics = Statistics(**values, epsilon=operation["variance_epsilon" if is_global else "epsilon"])
     return Reading(Affine.from_statistics(statistics, axis, rank), operation.inputs[:1])
+
+
+def is_native_at_inference(operation: Operation) -> bool:
+    return operation.kind == GLOBAL or (operation.kind in FUSED and not operation["is_training"])
 
 
 def uses_stored_statistics(operation: Operation, constants: Constants) -> bool:
@@ -63,7 +60,7 @@ def uses_batch_statistics(operation: Operation, operations: Operations, constant
         return _is_over_batch(operation.inputs[2], operations, constants)
     if operation.kind not in ROOTS:
         return False
-    padded = operations[origin(operations, operation.inputs[0], _RESHAPES).node]
+    padded = operations[origin(operations, operation.inputs[0], RESHAPES).node]
     return padded.kind in ADDS and any(_is_over_batch(ref, operations, constants) for ref in padded.inputs)
 
 
@@ -71,27 +68,7 @@ def _is_over_batch(variance: Ref, operations: Operations, constants: Constants) 
     """A mean over axis 0, with whatever corrections each version of `tf.nn.moments` makes; or a fused op's result."""
     if variance in constants:
         return False
-    ref = origin(operations, variance, _RESHAPES | {"Sub", "Maximum", "Mul", "RealDiv"})
+    ref = origin(operations, variance, RESHAPES | {"Sub", "Maximum", "Mul", "RealDiv"})
     source = operations[ref.node]
     axes = constants.get(source.inputs[1]) if source.kind in ("Mean", "Sum") else None
     return (axes is not None and 0 in axes) or (source.kind in FUSED and ref.port > 0)
-
-
-def candidate_names(members: Sequence[str]) -> list[str]:
-    """What to call a batch norm made of these nodes, best first: the user's scope, TensorFlow's, the last node."""
-    last = members[-1]
-    scope = last.rpartition("/")[0]
-    is_scoped = len(members) > 1 and scope and all(name.startswith(f"{scope}/") for name in members)
-    full = scope if is_scoped else last
-    plain = without_calls(full)
-    return [_OWN_SCOPES.sub("", plain), plain, _OWN_SCOPES.sub("", full), full, last]
-
-
-def without_calls(name: str) -> str:
-    """The name that a node has in every inlined copy of its function, such as one for each signature."""
-    return _CALL_SCOPES.sub("", name)
-
-
-def telling_name(operation: Operation) -> str:
-    """What stands for the batch norm that a native op is, or that a root belongs to."""
-    return (operation.name.rpartition("/")[0] if operation.kind in ROOTS else "") or operation.name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from bnfold.adapters.tensorflow.constants import IDENTITIES, Constants
 from bnfold.adapters.tensorflow.dropout import UNIFORM
 from bnfold.adapters.tensorflow.freeze import Frozen
 from bnfold.adapters.tensorflow.inputs import INPUTS
-from bnfold.adapters.tensorflow.operations import Operation, Ref, output_count
+from bnfold.adapters.tensorflow.naming import Use, candidate_names, names_of, telling_names, without_calls
+from bnfold.adapters.tensorflow.operations import Operation, Ref, dependencies, origin, output_count
 from bnfold.adapters.tensorflow.shapes import SHAPE_READERS, Spec
 from bnfold.adapters.tensorflow.site import FLOATS, Reading, Surroundings, Unknown, require
 from bnfold.adapters.tensorflow.translate import translate
@@ -66,7 +67,8 @@ class _Reader:
         """Control edges, with those of its constants: Python often puts them there, and edits replace them."""
         self._normalised: set[str] = set()
         """Noise, and the steps from a computed variance to a layer norm's gamma: their arithmetic is no batch norm."""
-        self._norms: list[tuple[list[str], Node | Refusal]] = []
+        self._norms: list[tuple[Use, Node | Refusal]] = []
+        self._arithmetic: list[tuple[Use, Node | Refusal]] = []
 
     def read(self) -> Graph:
         composites, swallowed = self._composites()
@@ -86,7 +88,8 @@ class _Reader:
             if ref in self._tensors:
                 self._tensors[ref].pinned = Refusal(f"{ref} {_OUTPUT}")
         self._list_enclosed_norms()
-        self._name_norms()
+        self._name(self._norms)
+        self._name(self._arithmetic)
         return self._graph
 
     def _composites(self) -> tuple[dict[str, Reading], set[str]]:
@@ -121,8 +124,8 @@ class _Reader:
         return None
 
     def _track(self, operation: Operation) -> None:
-        kind, needs = operation.kind, [*(ref.node for ref in operation.inputs), *operation.controls]
-        depth = max((self._loop_depths.get(name, 0) for name in needs), default=0)
+        kind = operation.kind
+        depth = max((self._loop_depths.get(name, 0) for name in dependencies(operation)), default=0)
         self._loop_depths[operation.name] = depth + kind.endswith("Enter") - kind.endswith("Exit")
         inherited = (self._awaited.get(ref.node, ()) for ref in operation.inputs if ref in self._around.constants)
         if awaited := tuple(dict.fromkeys(itertools.chain(operation.controls, *inherited))):
@@ -165,12 +168,21 @@ class _Reader:
             ]
             controls = tuple(dict.fromkeys(name for member in members for name in self._awaited.get(member, ())))
             source = Source(replace(operation, controls=controls) if controls else operation, detail)
-            name = norms.without_calls(operation.name) if isinstance(reading.op, Linear) else operation.name
+            name = without_calls(operation.name) if isinstance(reading.op, Linear) else operation.name
             node = self._graph.add(name, operation.kind, reading.op, inputs, [output], source=source)
             if isinstance(reading.op, Affine) and reading.op.role is Role.NORM:
-                self._norms.append((norms.candidate_names(members), node))
+                self._norms.append((self._use(candidate_names(members), reading.op, source), node))
                 if not reading.detail:  # The op accepts no other shape, whatever its input declares.
                     inputs[0].shape = output.shape
+            elif isinstance(reading.op, Affine):
+                self._arithmetic.append((self._use([without_calls(name), name], reading.op, source), node))
+
+    def _use(self, candidates: list[str], op: Affine, source: Source) -> Use:
+        refs = [source.detail.mean] if source.detail else source.operation.inputs
+        # Unrelated steps may share a number.
+        held = [ref for ref in refs if ref in self._around.constants and (op.scale.ndim or op.shift.ndim)]
+        stored = tuple(origin(self._frozen.operations, ref, norms.RESHAPES) for ref in held)
+        return Use(candidates, op.scale.tobytes() + op.shift.tobytes(), stored)
 
     def _add_opaque(self, operation: Operation, refusal: Refusal | None) -> None:
         reads = () if operation.kind in SHAPE_READERS else operation.inputs
@@ -181,7 +193,7 @@ class _Reader:
             operation.name, operation.kind, Opaque(), inputs, outputs, locked=refusal, source=Source(operation)
         )
         if why := self._why_unreadable(operation):
-            self._norms.append((norms.candidate_names([norms.telling_name(operation)]), why))
+            self._norms.append((Use(telling_names(operation)), why))
 
     def _why_unreadable(self, operation: Operation) -> Refusal | None:
         """For a batch norm that is no affine op; None for anything else."""
@@ -189,7 +201,7 @@ class _Reader:
             return Refusal(
                 "it uses the statistics of each batch", "export the model for inference, or --feed its mode flag"
             )
-        if operation.kind != norms.GLOBAL and (operation.kind not in norms.FUSED or operation["is_training"]):
+        if not norms.is_native_at_inference(operation):
             return None
         if self._loop_depths[operation.name] or any(ref.node in self._gated for ref in operation.inputs[1:]):
             return _IN_CONTROL_FLOW
@@ -206,27 +218,17 @@ class _Reader:
             if self._loop_depths[name]
             or any(ref.node in invariant and ref.node in self._gated for ref in operations[name].inputs)
         ]
-        names = [norms.telling_name(operations[root]) for root in dict.fromkeys(roots)]
-        names += dict.fromkeys(enclosed.in_functions(operations, invariant, self._frozen.library))
-        self._norms += [(norms.candidate_names([name]), _IN_CONTROL_FLOW) for name in names]
+        found = [telling_names(operations[root]) for root in roots]
+        found += (
+            candidate_names([name]) for name in enclosed.in_functions(operations, invariant, self._frozen.library)
+        )
+        self._norms += [(Use(candidates), _IN_CONTROL_FLOW) for candidates in found]
 
-    def _name_norms(self) -> None:
-        """Copies of one batch norm, as in two signatures, share a name, so that the report lists it once."""
-        claims: dict[str, set[Hashable]] = defaultdict(set)
-        for candidates, norm in self._norms:
-            values = _fingerprint(norm) if isinstance(norm, Node) else None
-            for name in candidates:
-                claims[name].add((norms.without_calls(candidates[-1]), values))
+    def _name(self, layers: Sequence[tuple[Use, Node | Refusal]]) -> None:
         unreadable = {}
-        for candidates, norm in self._norms:
-            name = next((name for name in candidates if len(claims[name]) == 1), candidates[-1])
-            if isinstance(norm, Node):
-                norm.name = name
+        for name, (_, layer) in zip(names_of([use for use, _ in layers]), layers, strict=True):
+            if isinstance(layer, Node):
+                layer.name = name
             else:
-                unreadable[name] = norm
+                unreadable[name] = layer
         self._graph.unreadable += unreadable.items()
-
-
-def _fingerprint(norm: Node) -> bytes:
-    assert isinstance(norm.op, Affine)
-    return norm.op.scale.tobytes() + norm.op.shift.tobytes()
