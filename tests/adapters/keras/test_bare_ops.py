@@ -93,3 +93,10 @@ def test_functional_batch_normalization_folds():
     y = keras.ops.batch_normalization(keras.layers.Dense(4)(x), CHANNELS, variance, -1, CHANNELS, epsilon=0.1)
     _, report = fold(trained(keras.Model(x, keras.ops.tanh(y))))
     assert len(report.removed) == 1
+
+
+def test_squeeze_with_no_axes_in_tf_keras_is_not_taken_to_keep_them_all():
+    L = tf_keras.layers
+    x = tf_keras.Input((4, 1), batch_size=4)
+    y = L.Dense(3)(tf.squeeze(L.BatchNormalization(axis=1)(x), axis=[]))
+    fold(trained(tf_keras.Model(x, y)), kept=1)

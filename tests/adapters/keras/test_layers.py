@@ -372,3 +372,55 @@ def test_layer_given_as_an_activation_lets_a_fold_through(api, kind, setting, si
     model = chain(api, (8, 3), L.Conv1D(4, 3, activation=activation), *layers, signs=signs)
     layers[0].moving_mean.assign(np.zeros(4, "float32"))
     assert_same(model, reloaded(api, fold(model)[0], tmp_path / "m.keras"))
+
+
+CHANNELS = np.array([0.5, -2, 3, 1.5], "float32")
+DROP_A_MASK = {
+    "arithmetic": lambda L, x: x * CHANNELS + CHANNELS,
+    "rescaling": lambda L, x: L.Rescaling(2.0, 1.0)(x),
+    "sum of branches": lambda L, x: L.BatchNormalization()(x) + L.BatchNormalization()(L.Dense(4)(x)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*with a mask attached")
+@pytest.mark.parametrize("name", DROP_A_MASK)
+@pytest.mark.parametrize("reader", ["inside", "behind a dense layer", "after the model"])
+def test_mask_from_the_caller_ends_where_it_did(api, name, reader):
+    L = api.layers
+    recurrent = L.LSTM(3)
+    layers = {"inside": [recurrent], "behind a dense layer": [L.Dense(4), recurrent], "after the model": [L.Dense(4)]}
+    model = chain(api, SEQUENCE, lambda x: DROP_A_MASK[name](L, x), *layers[reader])
+    words = L.Embedding(9, 4, mask_zero=True, embeddings_initializer=api.initializers.RandomNormal(0, 1))
+    results = [each(words(PADDED)) for each in (model, bnfold.fold(model)[0])]
+    results = [each if recurrent in layers[reader] else recurrent(each) for each in results]
+    np.testing.assert_allclose(*map(keras.ops.convert_to_numpy, results), atol=1e-5)
+
+
+def test_arithmetic_on_a_sequence_folds_where_no_layer_would_read_a_mask(api):
+    L = api.layers
+    _, report = fold(chain(api, SEQUENCE, lambda x: x * CHANNELS + CHANNELS, L.Conv1D(4, 3), L.LSTM(3)))
+    assert len(report.removed) == 1
+
+
+def test_einsum_that_swaps_axes_folds_but_does_not_merge_with_one_that_keeps_them(api):
+    L = api.layers
+    x = api.Input((4, 4, 3))
+    branches = [L.EinsumDense(equation, (4, 4, 5))(x) for equation in ("abcd,de->abce", "abcd,de->acbe")]
+    _, report = fold(trained(api.Model(x, L.Add()([L.BatchNormalization()(each) for each in branches]))))
+    assert not report.merged
+
+
+def test_frozen_norm_of_tensorflow_1_in_tf_keras_still_obeys_the_training_flag():
+    import tf_keras
+    from tf_keras.src.layers.normalization.batch_normalization_v1 import BatchNormalization
+
+    norm = BatchNormalization(trainable=False)
+    fold(chain(tf_keras, (4,), tf_keras.layers.Dense(4), lambda x: norm(x, training=True)), kept=1)
+
+
+@pytest.mark.parametrize("kind", ["AdaptiveAveragePooling2D", "AdaptiveMaxPooling2D"])
+def test_norm_passes_through_adaptive_pooling(kind):
+    L = keras.layers
+    if not hasattr(L, kind):
+        pytest.skip("this Keras has no adaptive pooling")
+    fold(chain(keras, IMAGE, L.BatchNormalization(), getattr(L, kind)((3, 5)), L.Dense(3), signs="positive"))

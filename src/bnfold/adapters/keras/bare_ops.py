@@ -97,19 +97,8 @@ def bare_op(library: Library, call: Call) -> list[Op]:
 _BINARY = frozenset({"add", "subtract", "multiply", "divide", "maximum", "minimum"})
 _KNOWN = _BINARY | {
     *("concatenate", "split", "getitem", "transpose", "reshape", "squeeze", "expanddims", "pad"),
-    *(
-        "mean",
-        "sum",
-        "max",
-        "negative",
-        "relu",
-        "relu6",
-        "leakyrelu",
-        "clip",
-        "identity",
-        "batchnorm",
-        "batchnormalization",
-    ),
+    *("mean", "sum", "max", "negative", "relu", "relu6", "leakyrelu", "clip", "identity"),
+    *("batchnorm", "batchnormalization"),
 }
 
 
@@ -167,7 +156,7 @@ def _unary(library: Library, call: Call, name: str, operands: list[Any], setting
         case "reshape" if None not in source.sizes[1:] + result.sizes[1:]:
             same = math.prod(filter(None, source.sizes[1:])) == math.prod(filter(None, result.sizes[1:]))
             return Reshape(named(sizes, "batch"), named(result.sizes, "batch" if same else None))
-        case "squeeze" if axis is not None:
+        case "squeeze" if axis is not None and np.size(axis):  # To TensorFlow, no axes means all of size 1.
             return Reshape.squeezing(sizes, _axes(axis, source.rank))
         case "expanddims" if axis is not None:
             return Reshape.unsqueezing(sizes, _axes(axis, result.rank))

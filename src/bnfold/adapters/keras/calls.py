@@ -11,6 +11,7 @@ import numpy as np
 from bnfold import limits
 from bnfold.adapters.keras.custom import has_own_call, kind_of, why_parts_are_fixed
 from bnfold.adapters.keras.library import Library, dtype_of, is_stock
+from bnfold.adapters.keras.masks import makes_mask, passes_mask
 from bnfold.graph import Clamp, Refusal
 
 Sizes = tuple[int | None, ...]
@@ -101,18 +102,6 @@ def is_norm(layer: Any) -> bool:
     return any(is_stock(base) and base.__name__.startswith("BatchNormalization") for base in type(layer).__mro__)
 
 
-def _makes_mask(layer: Any) -> bool:
-    return any(
-        getattr(inner, "mask_zero", False) or kind_of(inner) == "Masking" or not is_stock(type(inner).compute_mask)
-        for inner in layer._flatten_layers()
-    )
-
-
-def _passes_mask(layer: Any) -> bool:
-    """A bare op drops it. The user's own code may hand back the very tensor that has it."""
-    return bool(getattr(layer, "supports_masking", False)) or not is_stock(type(layer))
-
-
 @dataclass(frozen=True)
 class _Scope:
     """What the calls of a nested model inherit."""
@@ -178,11 +167,11 @@ class Tracer:
         receives = not self._hidden_masks.isdisjoint(call.inputs)
         if call.body and kind_of(call.layer) != "TimeDistributed":
             masked = [outer for outer, inner in zip(call.outputs, call.body.outputs, strict=True) if inner.masked]
-        elif holds_layers and (_makes_mask(call.layer) or any(slot.masked for slot in call.inputs)):
+        elif holds_layers and (makes_mask(call.layer) or any(slot.masked for slot in call.inputs)):
             masked = list(call.outputs)
         else:
-            masked = list(call.outputs) if receives and _passes_mask(call.layer) else []
-        is_open = any(slot.open_to_mask for slot in call.inputs) and (holds_layers or _passes_mask(call.layer))
+            masked = list(call.outputs) if receives and passes_mask(call.layer) else []
+        is_open = any(slot.open_to_mask for slot in call.inputs) and (holds_layers or passes_mask(call.layer))
         for slot in call.outputs:
             slot.open_to_mask = is_open and slot.rank == 3
         for slot in masked:
@@ -228,7 +217,7 @@ class Tracer:
         if id(call.layer) in self._opened:
             return call
         self._opened.add(id(call.layer))
-        masks = _makes_mask(call.layer)
+        masks = makes_mask(call.layer)
         holder = f"{call.name} ({type(call.layer).__name__})"
         loose = Refusal(
             f"it is called by the code of {holder}, which bnfold cannot rewrite",

@@ -14,6 +14,20 @@ from bnfold.adapters.keras.stages import constant
 from bnfold.graph import Affine, Op, Opaque, Refusal, Role, Statistics
 
 
+def can_train(layer: Any) -> bool:
+    """Whether `training=True` makes it use the batch's statistics. TensorFlow 1's layer does so even when frozen."""
+    return bool(layer.trainable or not getattr(layer, "_USE_V2_BEHAVIOR", True))
+
+
+def channel_axes(layer: Any, rank: int) -> list[int]:
+    # With virtual batches, tf_keras counts the axes of a tensor that has one more.
+    return sorted((axis - _has_virtual_batches(layer)) % rank for axis in np.atleast_1d(layer.axis).tolist())
+
+
+def _has_virtual_batches(layer: Any) -> bool:
+    return getattr(layer, "virtual_batch_size", None) is not None
+
+
 def why_unreadable(call: Call) -> Refusal | None:
     """Why a call of a batch norm is no fixed affine map."""
     layer, source = call.layer, call.inputs[0]
@@ -22,7 +36,7 @@ def why_unreadable(call: Call) -> Refusal | None:
             f"{call.name} is a {type(layer).__name__}, which changes what a batch norm computes",
             "use a stock BatchNormalization, with anything else in a layer of its own",
         )
-    if call.training and layer.trainable:
+    if call.training and can_train(layer):
         return Refusal(
             f"{call.name} is called with training=True, so it uses each batch's own statistics",
             "build the model without that argument",
@@ -44,9 +58,7 @@ def statistics_of(library: Library, layer: Any) -> Statistics:
 def batch_norm(library: Library, call: Call) -> Affine:
     layer, source = call.layer, call.inputs[0]
     statistics = statistics_of(library, layer)
-    # With virtual batches, tf_keras counts the axes of a tensor that has one more.
-    virtual = getattr(layer, "virtual_batch_size", None) is not None
-    axes = [(axis - virtual) % source.rank for axis in np.atleast_1d(layer.axis).tolist()]
+    axes, virtual = channel_axes(layer, source.rank), _has_virtual_batches(layer)
     if len(axes) == 1:
         return Affine.from_statistics(statistics, axes[0], source.rank, rewritable=not virtual)
     flat = Affine.from_statistics(statistics, 0, 1)

@@ -20,7 +20,7 @@ from bnfold.adapters.keras.calls import is_norm
 from bnfold.adapters.keras.copying import Copier
 from bnfold.adapters.keras.custom import stock_class
 from bnfold.adapters.keras.library import dtype_of, library_of
-from bnfold.adapters.keras.norms import statistics_of
+from bnfold.adapters.keras.norms import can_train, channel_axes, statistics_of
 from bnfold.adapters.keras.subject import open_model
 from bnfold.adapters.keras.write import replay
 from bnfold.adapters.protocol import Request, Sample
@@ -144,12 +144,10 @@ class KerasCalibrator(Alone):
 
     def _before_norm(self, name: str, inputs: Any, training: Any = None, mask: Any = None) -> None:
         layer = self._layers[name]
-        if training and layer.trainable:
+        if training and can_train(layer):
             return
         values = self._library.to_numpy(inputs)
-        # With virtual batches, tf_keras counts the axes of a tensor that has one more.
-        virtual = getattr(layer, "virtual_batch_size", None) is not None
-        axes = sorted((axis - virtual) % values.ndim for axis in np.atleast_1d(layer.axis).tolist())
+        axes = channel_axes(layer, values.ndim)
         values = np.moveaxis(values, axes, range(-len(axes), 0))
         if mask is not None:
             values = values[self._library.to_numpy(mask).astype(bool)]

@@ -206,7 +206,9 @@ def einsum_dense(library: Library, call: Call) -> list[Stage]:
         return []
     split = tuple(int(size) for size in variable.shape)
     sizes = dict(zip(letters, split, strict=True))
-    shape = (1, math.prod(sizes[letter] for letter in outs), math.prod(sizes[letter] for letter in ins))
+    shape: tuple[int, ...] = (1, *(math.prod(sizes[letter] for letter in side) for side in (outs, ins)))
+    if [letter for letter in source if letter not in ins] != [letter for letter in result if letter not in outs]:
+        shape += (1,)  # It also swaps other axes, so it is no plain product. With a tap and no window, it never merges.
     view = _View(variable, split, tuple(letters.index(letter) for letter in outs + ins), shape)
     bias_shape = tuple(sizes.get(letter, 1) for letter in result[result.index(outs[0]) :])
 

@@ -80,7 +80,7 @@ def _spatial(call: Call, kind: str) -> Op:
     rank = source.rank
     axes = spatial_axes(layer, rank) if hasattr(layer, "data_format") else (1,)
     match kind:
-        case "MaxPooling" | "AveragePooling":
+        case "MaxPooling" | "AveragePooling" | "AdaptiveMaxPooling" | "AdaptiveAveragePooling":
             # An average leaves its padding out of the count, on every back end.
             return Mix(axes, maximum="Max" in kind)
         case "GlobalMaxPooling" | "GlobalAveragePooling":
