@@ -6,6 +6,7 @@ import pytest
 
 import bnfold
 from bnfold import files
+from bnfold.errors import naming
 from tests.small_models import contents, predict, residual_net
 
 
@@ -58,6 +59,6 @@ def test_save_refuses_another_format(tmp_path):
     ],
 )
 def test_an_error_names_its_file_even_if_that_is_a_common_word(said, shown):
-    with pytest.raises(bnfold.CannotRun) as raised, files.naming(Path("model")):
+    with pytest.raises(bnfold.CannotRun) as raised, naming(Path("model")):
         raise bnfold.CannotRun(said)
     assert str(raised.value) == shown

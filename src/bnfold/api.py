@@ -63,7 +63,7 @@ def fold(
         graph,
         folded.plan,
         verification=folded.verification,
-        notes=list(dict.fromkeys([*reference.subject.notes, *folded.subject.notes])),
+        notes=[*reference.subject.notes, *folded.subject.notes],
         findings=diagnose(graph),
         trials=trials,
     )

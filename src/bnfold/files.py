@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from bnfold import progress
 from bnfold.adapters import adapter, framework_of
 from bnfold.adapters.protocol import LFS_POINTER
-from bnfold.errors import Error, InputError
+from bnfold.errors import Error, InputError, naming
 from bnfold.staging import check_destination, staged
 
 _SUFFIXES = {
@@ -41,10 +41,16 @@ _TORCH_ADVICE = """a PyTorch file is a pickle, which can run code and needs the 
 
 def load(path: str | os.PathLike[str], trust_code: bool = False) -> Any:
     """Read a model file or folder. One that carries code of its own is refused unless `trust_code` is set."""
-    path = Path(path)
+    return read(Path(path), trust_code, detached=False)
+
+
+def read(path: Path, trust_code: bool, *, detached: bool) -> Any:
+    """If `detached`, ONNX weights stay out of the ModelProto, which would copy each on the way in and out."""
     with naming(path), _failing_as("cannot be read"):
         framework = framework_at(path)
         progress.step(f"Reading {path.name}")
+        if detached and framework == "onnx":
+            return cast(Any, adapter(framework)).load_detached(path)
         return adapter(framework).load(path, trust_code=trust_code)
 
 
@@ -120,20 +126,6 @@ def check_output(framework: str, path: Path) -> None:
 
 
 @contextmanager
-def naming(*paths: Path) -> Iterator[None]:
-    """Make each error raised inside name the files that it is about."""
-    label = ", ".join(map(str, paths))
-    try:
-        yield
-    except Error as error:
-        if not any(_names(str(error), str(path)) for path in paths):
-            error.args = (f"{label}: {error}",)
-        raise
-    except OSError as error:
-        raise InputError(f"{label}: {os.strerror(error.errno) if error.errno else error}") from error
-
-
-@contextmanager
 def _failing_as(verdict: str) -> Iterator[None]:
     """Each framework has its own exceptions for a damaged file or a full disk."""
     try:
@@ -142,13 +134,6 @@ def _failing_as(verdict: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"{verdict}: {str(error).strip() or type(error).__name__}") from error
-
-
-def _names(message: str, path: str) -> bool:
-    """A bare word, such as a folder called "model", may be in the message by chance."""
-    if path.isalpha():
-        return message.startswith((f"{path}:", f"{path}/"))
-    return bool(re.search(rf"(?<![^\s'\"(]){re.escape(path)}(?![\w.-])", message))
 
 
 def _framework_by_suffix(path: Path) -> str | None:

@@ -9,13 +9,12 @@ import sys
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from bnfold import files, limits, progress
-from bnfold.adapters import adapter
-from bnfold.errors import Error, InputError
+from bnfold import files, limits
+from bnfold.errors import Error, InputError, naming
 from bnfold.graph import Array
 
 _NPY = b"\x93NUMPY"
@@ -37,22 +36,13 @@ def load_models(paths: Sequence[Path], imports: Sequence[str] | None, trust_code
         files.framework_at(path)  # A mistyped second path should not wait for the first model to load.
     for module in imports or ():
         _import(module)
-    return [_load_model(path, trust_code) for path in paths]
-
-
-def _load_model(path: Path, trust_code: bool) -> Any:
-    if files.framework_at(path) != "onnx":
-        return files.load(path, trust_code)
-    # No command needs a ModelProto, which costs a copy of each weight on every way in and out.
-    with files.naming(path):
-        progress.step(f"Reading {path.name}")
-        return cast(Any, adapter("onnx")).load_detached(path)
+    return [files.read(path, trust_code, detached=True) for path in paths]
 
 
 def load_arrays(path: Path) -> Array | tuple[Array, ...] | dict[str, Array]:
     """An .npy as an array; an .npz as a dict by input name, or as a tuple if its arrays were saved without names."""
     files.check_input(path)
-    with files.naming(path):
+    with naming(path):
         with path.open("rb") as file:
             start = file.read(len(_NPY))
         if not start.startswith((_NPY, _ZIP)):
@@ -61,6 +51,8 @@ def load_arrays(path: Path) -> Array | tuple[Array, ...] | dict[str, Array]:
             return _numeric(np.load(path, mmap_mode="r")) if start == _NPY else _unpack(path)
         except Error:
             raise
+        except MemoryError as error:
+            raise InputError(f"there is not enough memory for it ({error})") from error
         except Exception as error:  # A damaged header or archive fails in NumPy, zipfile, zlib or the parser.
             pickled = "allow_pickle" in str(error) or "Python objects" in str(error)
             raise InputError(_PICKLES if pickled else f"the file is truncated or damaged ({error})") from error

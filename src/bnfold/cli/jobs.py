@@ -11,9 +11,9 @@ from typing import Any
 import typer
 
 import bnfold
-from bnfold import files
 from bnfold.cli import console, inputs
 from bnfold.cli.outputs import Outputs
+from bnfold.errors import naming
 from bnfold.report import Report, terminal
 from bnfold.report.text import printable
 
@@ -89,7 +89,7 @@ def _working(job: Job) -> Iterator[_Work]:
         request = inputs.request(job.shapes, job.feeds, job.outputs)
         examples = [inputs.load_arrays(path) for path in job.samples or ()]
         work = _Work(inputs.load_models(job.models, job.imports, job.trust_code), examples, request)
-        with files.naming(*sources):
+        with naming(*sources):
             yield work
         work.models.clear()  # Saving needs memory of its own.
         outputs.write(work.result, work.new_model)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bnfold import files
-from bnfold.errors import InputError
+from bnfold.errors import InputError, naming
 from bnfold.report import strict_json
 from bnfold.staging import check_destination, staged
 
@@ -33,7 +33,7 @@ class Outputs:
             self._check_free(self.model)
         taken = [*self.sources, *filter(None, [self.model])]
         for path in filter(None, (self.json, self.html)):
-            with files.naming(path):
+            with naming(path):
                 if path == Path("-") or path.parent == Path("/dev"):
                     raise InputError("a report is written to a file, not to a stream; give a file's name")
                 check_destination(path)
@@ -71,5 +71,5 @@ def _holds_a_report(path: Path) -> bool:
 
 
 def _draft(stack: ExitStack, path: Path, text: str) -> None:
-    with files.naming(path):
+    with naming(path):
         stack.enter_context(staged(path)).write_text(text, encoding="utf-8")
