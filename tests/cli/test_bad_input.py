@@ -120,6 +120,19 @@ def test_a_sample_of_the_wrong_shape(refuses):
     assert "x.npy" in message and "(1, 3, 8, 8)" in message
 
 
+def test_a_sample_with_labels_or_a_misspelled_name(refuses):
+    np.savez("x.npz", image=images(), label=[0, 1])
+    assert "also holds 'label', which the model does not take" in refuses(*FOLD, "--sample", "x.npz")
+    np.savez("x.npz", images=images(), label=[0, 1])
+    assert "no input 'images'; did you mean 'image'?" in refuses(*FOLD, "--sample", "x.npz")
+
+
+def test_a_sample_too_large_for_memory_is_not_called_damaged(refuses):
+    with zipfile.ZipFile("x.npz", "w") as archive, archive.open("image.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": (1 << 58,)})
+    assert "x.npz: there is not enough memory" in refuses(*FOLD, "--sample", "x.npz")
+
+
 @pytest.mark.parametrize(
     "write",
     [

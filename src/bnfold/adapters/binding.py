@@ -27,11 +27,13 @@ def bind(example: Any, inputs: Sequence[Input], *, exact: bool = False) -> Sampl
     """
     names = [declared.name for declared in inputs]
     if isinstance(example, Mapping) and not (len(example) == len(inputs) == 1):
-        for name in example:
-            if name not in names:
-                raise no_such("input", str(name), names)
+        extra = [str(name) for name in example if name not in names]
         if missing := [name for name in names if name not in example]:
+            if extra:
+                raise no_such("input", extra[0], missing)
             raise InputError(f"the sample lacks the input {missing[0]!r}")
+        if extra:
+            raise InputError(f"the sample also holds {extra[0]!r}, which the model does not take; leave it out")
         values = [example[name] for name in names]
     elif isinstance(example, Mapping):
         values = list(example.values())
