@@ -9,22 +9,15 @@ from functools import partial
 import numpy as np
 
 from bnfold import progress
-from bnfold.adapters.protocol import Input, Request, Sample, Subject
+from bnfold.adapters.protocol import Request, Sample, Subject
 from bnfold.errors import CannotRun, Error, InputError, VerificationError
-from bnfold.graph import Affine, Array, Edits, Graph, Linear, NewWeights, Node, Opaque, Shape, Tensor
+from bnfold.graph import Affine, Array, Edits, Graph, Linear, NewWeights, Node, Opaque, Tensor
 from bnfold.measure import running
-from bnfold.measure.comparing import Baseline, Label, Run, Value, Values, compare, is_erratic
+from bnfold.measure.comparing import Baseline, Label, Run, Values, compare, is_erratic
+from bnfold.measure.distance import Value
+from bnfold.measure.regions import compare_region
 from bnfold.measure.results import Comparison, Verification
-from bnfold.measure.samples import (
-    MODEL_SIZES,
-    REGION_SIZES,
-    generate,
-    has_exact_data,
-    is_float,
-    jitter,
-    resolution,
-    with_short_batch,
-)
+from bnfold.measure.samples import MODEL_SIZES, generate, has_exact_data, is_float, jitter, resolution, with_short_batch
 from bnfold.measure.verdict import verdict
 from bnfold.plan import Region
 
@@ -49,7 +42,7 @@ class Outcome:
 
 
 def verify_fold(reference: Reference, folded: Subject, graph: Graph, regions: Sequence[Region]) -> Outcome:
-    taps = {_label(tensor, "inner"): tensor for region in regions for tensor in region.checks}
+    taps = {Label.of(tensor, "inner"): tensor for region in regions for tensor in region.checks}
     coarsest = coarsest_bit(graph)
     try:
         found, inputs = _compare_briefly(reference, folded, taps, graph) or _compare_whole(
@@ -60,17 +53,17 @@ def verify_fold(reference: Reference, folded: Subject, graph: Graph, regions: Se
         found, inputs, cause = {}, 0, f"the whole model cannot be run ({error})"
     alone, unchecked = 0, {}
     for region in regions if all(comparison.ok for comparison in found.values()) else ():
-        seen = [found.get(_label(tensor, "inner")) for tensor in region.checks]
+        seen = [found.get(Label.of(tensor, "inner")) for tensor in region.checks]
         if all(comparison and comparison.informative for comparison in seen):
             continue
         progress.step(f"Verifying the region around {region.nodes[0].name}")
         try:
-            found |= _compare_region(reference.subject, folded, region, coarsest)
+            found |= compare_region(reference.subject, folded, region, coarsest)
             alone += 1
         except CannotRun as error:
             if not all(comparison and not is_erratic(comparison) for comparison in seen):
                 unchecked[region] = str(error)
-    failed = {label.key: comparison for label, comparison in found.items() if not comparison.ok}
+    failed = {label.tensor: comparison for label, comparison in found.items() if not comparison.ok}
     failures = ((region, failed[tensor]) for region in regions for tensor in region.checks if tensor in failed)
     note = f"{alone} of {len(regions)} changed regions were verified on their own, as {cause}." if alone else ""
     return Outcome(verdict(list(found.values()), inputs, note), unchecked, next(failures, None))
@@ -104,10 +97,6 @@ def coarsest_bit(graph: Graph) -> float:
     """The last bit of the coarsest dtype that a layer computes in, which may not be that of the outputs."""
     dtypes = {node.output.dtype for node in graph.nodes if isinstance(node.op, Linear | Affine)}
     return max(map(resolution, dtypes), default=0.0)
-
-
-def _label(tensor: Tensor, where: str) -> Label:
-    return Label(tensor.name, where, tensor)
 
 
 def _compare_briefly(
@@ -208,41 +197,6 @@ def _under_names_of(expected: Values, actual: Values) -> Values:
     return {**actual, **{label: actual[other] for label, other in zip(ours, theirs, strict=True)}}
 
 
-def _compare_region(original: Subject, folded: Subject, region: Region, coarsest: float) -> dict[Label, Comparison]:
-    sources = {str(index): tensor for index, tensor in enumerate(region.sources)}
-
-    def runner(subject: Subject) -> Run:
-        run = subject.region_runner(region.sources, region.checks)
-
-        def values(sample: Sample) -> Values:
-            results = run({sources[name]: array for name, array in sample.arrays.items()})
-            return {_label(tensor, "region"): Value.thinned(array) for tensor, array in results.items()}
-
-        return values
-
-    run = runner(original)
-    inputs = [Input(name, _source_shape(tensor), tensor.dtype) for name, tensor in sources.items()]
-    baseline = Baseline.of(run, running.run_generated(inputs, run, REGION_SIZES), coarsest)
-    found = compare(baseline, map(runner(folded), baseline.samples), lambda: run)
-    if len(found) < len(region.checks) or any(each.ok and is_erratic(each) for each in found.values()):
-        raise CannotRun("its result cannot be observed, or is random")
-    return {label: replace(comparison, informative=True) for label, comparison in found.items()}
-
-
-def _source_shape(tensor: Tensor) -> Shape:
-    """The tensor's shape, with the channel count that its readers' weights fix."""
-    if tensor.shape is None:
-        raise CannotRun(f"the rank of {tensor.name} is unknown")
-    shape = list(tensor.shape)
-    for op in (reader.op for reader in tensor.readers):
-        if isinstance(op, Linear) and len(op.in_axes) == 1:
-            shape[op.in_axes[0]] = op.kernel.shape[0] * op.kernel.shape[2]
-        elif isinstance(op, Affine):
-            for axis, size in enumerate(op.scale.shape, len(shape) - op.scale.ndim):
-                shape[axis] = size if size > 1 else shape[axis]
-    return tuple(shape)
-
-
 def _shared_opaque_inputs(first: Graph, second: Graph) -> tuple[Taps, Taps]:
     """No fold changes what enters an opaque op, so those tensors must agree whoever folded the model."""
 
@@ -262,4 +216,4 @@ def _shared_opaque_inputs(first: Graph, second: Graph) -> tuple[Taps, Taps]:
         for tensor, twin in zip(node.inputs, theirs[key].inputs, strict=True)
         if tensor in weighted and resolution(tensor.dtype)
     ]
-    return {_label(ours, "inner"): ours for ours, _ in pairs}, {_label(ours, "inner"): twin for ours, twin in pairs}
+    return {Label.of(ours, "inner"): ours for ours, _ in pairs}, {Label.of(ours, "inner"): twin for ours, twin in pairs}

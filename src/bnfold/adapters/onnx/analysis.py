@@ -166,9 +166,7 @@ def _implied_shapes(graphs: Sequence[GraphProto], opset: int) -> dict[str, TypeP
 
     Only within one graph: a conv in a branch says nothing of the runs that take the other.
     """
-    stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
-    for graph in graphs:
-        stored |= {protos.first_output(node): t for node in graph.node if (t := protos.constant_tensor(node))}
+    stored = protos.stored_tensors(*graphs)
     implied: dict[str, TypeProto] = {}
     for graph in graphs:
         own = {*protos.given_names(graph), *protos.produced_names(graph.node)}

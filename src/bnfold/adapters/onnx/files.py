@@ -106,9 +106,7 @@ def save(model: Any, path: Path) -> None:
     if isinstance(model, ExternalModel):
         write = _save_filled if model.in_one_file and _fits_one_file(model.proto) else _save_external
         write(copy.deepcopy(model.proto), Weights(dict(model.data)), path)
-    elif not isinstance(model, ModelProto):
-        raise InputError(f"a {type(model).__name__} is not a whole ONNX model; pass the ModelProto")
-    elif _fits_one_file(model):
+    elif isinstance(model, ModelProto) and _fits_one_file(model):
         _save_filled(model, Weights(), path)
     else:
         flat = flatten(model)

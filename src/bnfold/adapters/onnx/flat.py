@@ -42,6 +42,10 @@ class Flat:
         sparse = {tensor.values.name: tensor for graph in graphs for tensor in graph.sparse_initializer}
         return {**sparse, **{tensor.name: tensor for graph in graphs for tensor in graph.initializer}}
 
+    @property
+    def closed_calls(self) -> list[NodeProto]:
+        return [call for number, call in enumerate(self.calls) if number not in self.opened]
+
     def copy(self) -> Flat:
         return replace(
             self,
@@ -73,8 +77,7 @@ class Flat:
         graphs = protos.all_graphs(self.model.graph)
         nodes = [node for graph in graphs for node in graph.node]
         producers = {name: node for node in nodes for name in node.output}
-        closed = [call for number, call in enumerate(self.calls) if number not in self.opened]
-        uses = Counter(name for node in (*nodes, *closed) for name in protos.reads(node))
+        uses = Counter(name for node in (*nodes, *self.closed_calls) for name in protos.reads(node))
         uses.update(value.name for graph in graphs for value in graph.output)
         uses.update({value.name for graph in graphs for value in graph.input} - self.listed)
         dead: set[str] = set()

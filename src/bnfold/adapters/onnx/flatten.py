@@ -26,7 +26,9 @@ _VARIADIC_FROM = {
 """The input at which an op's list of any length starts."""
 
 
-def flatten(source: ModelProto | ExternalModel) -> Flat:
+def flatten(source: object) -> Flat:
+    if not isinstance(source, ModelProto | ExternalModel):
+        raise InputError(f"a {type(source).__name__} is not a whole ONNX model; pass the ModelProto")
     external = source if isinstance(source, ExternalModel) else None
     model, data = (source.proto, source.data) if isinstance(source, ExternalModel) else (source, {})
     if not model.graph.output:

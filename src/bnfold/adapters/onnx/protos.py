@@ -101,6 +101,13 @@ def constant_tensor(node: NodeProto) -> TensorProto | None:
     return None
 
 
+def stored_tensors(*graphs: GraphProto) -> dict[str, TensorProto]:
+    """The initializers of these graphs and the tensors of their Constant nodes, by the name of each value."""
+    stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    nodes = (node for graph in graphs for node in graph.node)
+    return stored | {first_output(node): tensor for node in nodes if (tensor := constant_tensor(node)) is not None}
+
+
 def rename_in_node(node: NodeProto, rename: Callable[[str], str]) -> None:
     node.input[:] = [rename(name) for name in node.input]
     node.output[:] = [rename(name) for name in node.output]

@@ -131,8 +131,7 @@ def _lift_heavy(model: ModelProto) -> list[TensorProto]:
     heavy = []
     for graph in reversed(protos.all_graphs(model.graph)):
         returned = {value.name for value in graph.output}
-        held = {tensor.name: tensor for tensor in graph.initializer}
-        held |= {node.output[0]: t for node in graph.node if (t := protos.constant_tensor(node)) is not None}
+        held = protos.stored_tensors(graph)
         lifted = {name: t for name, t in held.items() if is_stub(t) and is_heavy(t) and name not in returned}
         for name, tensor in lifted.items():
             tensor.name = name

@@ -20,13 +20,10 @@ from bnfold.adapters.onnx.session import Session
 from bnfold.adapters.onnx.weights import ExternalModel
 from bnfold.adapters.onnx.write import write
 from bnfold.adapters.protocol import LONG_BATCH, Input, Request, Result, Sample, Variant
-from bnfold.errors import InputError
 from bnfold.graph import Array, Edits, Graph, Tensor
 
 
 def open_model(model: Any, options: Request) -> OnnxSubject:
-    if not isinstance(model, ModelProto | ExternalModel):
-        raise InputError(f"a {type(model).__name__} is not a whole ONNX model; pass the ModelProto")
     flat = flatten(model)
     if options.feed:
         request.pin_inputs(flat, options.feed)

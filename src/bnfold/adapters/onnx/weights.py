@@ -5,6 +5,7 @@ A stub is a tensor marked as external. Its location names a data file or, after 
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -37,7 +38,10 @@ class ExternalModel:
 
     def to_proto(self) -> ModelProto:
         """A plain ModelProto that holds all its weights."""
-        return Weights(dict(self.data)).embedded(self.proto)
+        whole, weights = copy.deepcopy(self.proto), Weights(dict(self.data))
+        for stub in stubs(whole):
+            weights.embed(stub)
+        return whole
 
 
 @dataclass(frozen=True)
@@ -128,13 +132,6 @@ class Weights:
             stub.ClearField("external_data")
             stub.ClearField("data_location")
             stub.raw_data = source.tobytes()
-
-    def embedded(self, model: ModelProto) -> ModelProto:
-        whole = ModelProto()
-        whole.CopyFrom(model)
-        for stub in stubs(whole):
-            self.embed(stub)
-        return whole
 
 
 def is_stub(tensor: TensorProto) -> bool:

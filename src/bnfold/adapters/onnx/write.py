@@ -175,11 +175,8 @@ class _Writer:
         main = self.flat.model.graph
         graphs = protos.all_graphs(main)
         nodes = [node for graph in graphs for node in graph.node]
-        closed = [call for number, call in enumerate(self.flat.calls) if number not in self.flat.opened]
-        in_use = self._outputs.union(*(node.input for node in (*nodes, *closed)))
-        stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
-        holders = {node.output[0]: node for node in nodes if protos.constant_tensor(node) is not None}
-        stored |= {name: node.attribute[0].t for name, node in holders.items()}
+        in_use = self._outputs.union(*(node.input for node in (*nodes, *self.flat.closed_calls)))
+        stored = protos.stored_tensors(*graphs)
         in_place = {}
         for constant in self._constants.values():
             tensor = stored.get(constant.replaces) if constant.replaces else None
@@ -189,8 +186,8 @@ class _Writer:
             else:
                 in_use.add(constant.replaces)
                 in_place[constant.name] = constant.replaces
-                if constant.replaces in holders:
-                    self.flat.touch(holders[constant.replaces])
+                if constant.replaces in self._producers:
+                    self.flat.touch(self._producers[constant.replaces][0])
             self.flat.weights.store(constant.array, tensor)
         self.flat.rename(in_place)
 
