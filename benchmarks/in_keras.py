@@ -25,8 +25,9 @@ def build(name):
     rng = np.random.default_rng(0)
     model = getattr(keras.applications, name)(weights=None, input_shape=(224, 224, 3), classifier_activation=None)
     for norm in filter(is_norm, model.layers):
-        size = norm.gamma.shape
-        norm.gamma.assign(rng.uniform(0.3, 0.8, size) * rng.choice([-1, 1, 1, 1], size))
+        size = norm.beta.shape
+        if norm.scale:
+            norm.gamma.assign(rng.uniform(0.3, 0.8, size) * rng.choice([-1, 1, 1, 1], size))
         norm.beta.assign(rng.normal(0, 0.3, size))
         norm.momentum = 0.0
     model(images(4), training=True)
