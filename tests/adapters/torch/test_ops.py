@@ -193,3 +193,22 @@ class NormThenTanh(nn.BatchNorm2d):
 
 def test_an_activation_that_gets_its_input_by_keyword_follows_the_removed_norm():
     fold(nn.Sequential(conv(), norm(kind=NormThenTanh)))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        "F.batch_norm(x, self.bn.running_mean, self.bn.running_var, training=True)",
+        "torch.batch_norm(x, None, None, self.bn.running_mean, self.bn.running_var, True, 0.5, 1e-3, False)",
+        "F.instance_norm(x, self.bn.running_mean, self.bn.running_var)",
+        "self.bn.running_mean.data.add_(1)",
+        "self.bn.reset_running_stats()",
+    ],
+)
+@pytest.mark.parametrize("when", ["flag", "True"])
+def test_statistics_that_other_code_updates_are_not_folded(update, when):
+    source = f" def forward(self, x, flag=False):\n  if {when}: {update}\n  return self.bn(self.conv(x))"
+    model, x = net(source), image()
+    folded, report = bnfold.fold(model, image())
+    assert not report.removed
+    assert_same(model(x, True), folded(x, True))

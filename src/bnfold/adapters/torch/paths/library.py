@@ -8,7 +8,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -151,11 +151,22 @@ def call_op(explorer: Explorer, callee: Value, name: str, arguments: Items, keyw
     flags = [named.get("inplace", Known(False)), *arguments.values[1:]] if _takes_inplace(callee) else []
     if name.endswith("_") or any(flag == Known(True) or isinstance(flag, Open) for flag in flags):
         explorer.write(callee.receiver if isinstance(callee, Method) else Items(arguments.values[:1]))
+    if name in ("batch_norm", "instance_norm"):
+        _note_tracked(explorer, name, arguments, named)
     if "out" in named:
         explorer.write(named["out"])
     if not (name in ("to", "new") or name.startswith("new_") or name.endswith("_like")):
         _note_listed(explorer, Items((callee, arguments, keywords)))
     return explorer.primitive(callee, (arguments, keywords), parts=name in _SPLITS)
+
+
+def _note_tracked(explorer: Explorer, name: str, arguments: Items, named: dict[Hashable, Value]) -> None:
+    """On the batch's own statistics, a norm updates those that it is given, which may be another layer's."""
+    flags = (*arguments.values[5:6], *(named[key] for key in ("training", "use_input_stats") if key in named))
+    if next(iter(flags), Known(name == "instance_norm")) != Known(False):
+        for leaf in leaves(Items((arguments, *named.values()))):
+            if isinstance(leaf, Known) and leaf.slot and leaf.slot.module != explorer.scope.module:
+                explorer.write(leaf)
 
 
 def viewed(given: Value) -> list[Value]:
