@@ -4,6 +4,7 @@ import copy
 import io
 import random
 import threading
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 import transformers
 from timm.layers import BatchNormAct2d
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import bnfold
 from bnfold.adapters import torch as adapter
@@ -225,3 +227,30 @@ def test_files_are_left_to_pytorch(tmp_path):
         bnfold.save(conv(), tmp_path / "model.pt")
     with pytest.raises(bnfold.InputError, match=r"bnfold\.fold"):
         adapter.load(tmp_path / "model.pt", trust_code=True)
+
+
+def test_a_long_region_is_verified_without_holding_all_its_tensors():
+    results, alive = [], []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            if function is nn.functional.avg_pool2d:
+                results.append(weakref.ref(result))
+                alive.append(sum(each() is not None for each in results))
+            return result
+
+    model = nn.Sequential(nn.Threshold(99, 0), conv(bias=False), *(nn.AvgPool2d(1) for _ in range(20)), norm())
+    with Watch():
+        _, report = bnfold.fold(model, image())
+    assert "verified on their own" in str(report)
+    assert max(alive) < 5
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_result_that_was_saved_without_the_later_settings_still_runs():
+    model, x = every_stand_in(), image()
+    folded = fold(model, exhaustive=True)
+    for layer in folded.modules():
+        vars(layer).pop("rank" if type(layer).__name__ == "Merged" else "contiguous", None)
+    assert_same(model(x), pickled(folded)(x))

@@ -10,7 +10,6 @@ from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
@@ -21,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from bnfold.adapters import feeding
 from bnfold.adapters.protocol import Request
+from bnfold.adapters.torch.arrays import FLOATS, to_float64
 from bnfold.adapters.torch.isolation import duplicate
 from bnfold.errors import CannotRun, InputError
 from bnfold.graph import Array
@@ -31,7 +31,6 @@ from bnfold.statistics.moments import Moments, merged
 
 T = TypeVar("T")
 _RUNNING_MEAN_AT = {nn.functional.batch_norm: 1, torch.batch_norm: 3}
-_DTYPES = {torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16, torch.float64: np.float64}
 _CPU_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 24
 
 
@@ -197,10 +196,8 @@ def _moments(values: Tensor) -> Moments:
 
 
 def _stored(layer: Any) -> Stored:
-    mean, variance = (
-        each.detach().cpu().double().flatten().numpy().copy() for each in (layer.running_mean, layer.running_var)
-    )
-    dtype = np.dtype(_DTYPES.get(layer.running_var.dtype, np.float32))
+    mean, variance = (to_float64(each).ravel() for each in (layer.running_mean, layer.running_var))
+    dtype = FLOATS.get(layer.running_var.dtype, FLOATS[torch.float32])
     return Stored(mean, variance, float(getattr(layer, "eps", 1e-5)), dtype)
 
 

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -78,9 +79,7 @@ def translate(op: Op, open_arguments: set[int | str] | None) -> Meaning | None:
     if any(_NUMPY_NAMES.get(name, name) in parameters[: len(op.arguments)] for name in op.keywords):
         return None  # An old overload, such as `add(alpha, other=...)`, whose parameters are in another order.
     given = arguments_of(op) | {"open": names}
-    if len(op.inputs) > 1 and function not in (_arithmetic, _concat):
-        return None
-    if function not in (_arithmetic, _concat) and given.get("input") is not op.inputs[0]:
+    if function not in (_arithmetic, _concat) and (len(op.inputs) > 1 or given.get("input") is not op.inputs[0]):
         return None
     meaning = function(op, given)
     return meaning if len(op.outputs) == 1 or isinstance(meaning, Split) else None
@@ -92,7 +91,7 @@ def _rank(op: Op) -> int:
 
 def _axes(dims: Any, rank: int) -> tuple[int, ...] | None:
     dims = dims if isinstance(dims, list | tuple) else (dims,)
-    return tuple(dim % rank for dim in dims) if dims and all(isinstance(dim, int) for dim in dims) else None
+    return tuple(int(dim) % rank for dim in dims) if dims and all(isinstance(dim, Integral) for dim in dims) else None
 
 
 def _weighted(op: Op, given: Given) -> Meaning | None:
@@ -197,10 +196,9 @@ def _prelu(op: Op, given: Given) -> Meaning | None:
 @rule("cat concat concatenate", "tensors dim")
 def _concat(op: Op, given: Given) -> Meaning | None:
     rank = len(op.outputs[0].shape)
-    is_whole = (
-        list(given["tensors"]) == op.inputs if all(isinstance(item, Value) for item in given["tensors"]) else False
-    )
-    return Concat(given.get("dim", 0) % rank) if is_whole and all(len(v.shape) == rank for v in op.inputs) else None
+    is_whole = all(isinstance(item, Value) and len(item.shape) == rank for item in given["tensors"])
+    axes = _axes(given.get("dim", 0), rank)
+    return Concat(*axes) if axes and is_whole and len(given["tensors"]) == len(op.inputs) else None
 
 
 def _pooled(op: Op) -> tuple[int, ...]:
@@ -294,7 +292,8 @@ def _reshape(op: Op, given: Given) -> Meaning | None:
 
 @rule("split chunk", "input parts dim")
 def _split(op: Op, given: Given) -> Meaning | None:
-    return Split(given.get("dim", 0) % _rank(op))
+    axes = _axes(given.get("dim", 0), _rank(op))
+    return Split(*axes) if axes else None
 
 
 @rule("getitem", "input index")
