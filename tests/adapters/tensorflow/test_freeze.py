@@ -88,6 +88,21 @@ def test_a_flag_that_selects_the_statistics_is_found():
     assert_same(original, folded, pinned={"flag": False})
 
 
+@pytest.mark.parametrize(
+    "smaller",
+    [lambda x: tf.reduce_mean(x, 0), lambda x: tf.reduce_mean(x, 0, keepdims=True), lambda x: np.float32([1, 2, 3, 4])],
+    ids=["lower rank", "one row", "constant"],
+)
+def test_a_settled_select_still_broadcasts_its_choice(smaller):
+    def body(b):
+        x = b.norm(dense(b))
+        return x, tf.where(v1.placeholder(tf.bool, (), "flag"), smaller(x), x)
+
+    folded, report = bnfold.fold(original := build(body), np.arange(4.0)[None], feed={"flag": True})
+    assert len(report.removed) == 1
+    assert_same(original, folded, pinned={"flag": True})
+
+
 def test_a_flag_in_a_variable_is_found_though_it_was_left_on_training(control_flow, live):
     with live(lambda b: switched_norm(b, dense(b), v1.Variable(True, name="flag"))) as session:
         folded, report = bnfold.fold(session, outputs="y")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import numpy as np
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -24,6 +25,7 @@ from bnfold.adapters.tensorflow.operations import (
     invalid,
     output_count,
 )
+from bnfold.adapters.tensorflow.shapes import Spec, infer
 from bnfold.adapters.tensorflow.variables import VARIABLES, Freezer, Handle
 from bnfold.graph import Array
 
@@ -45,14 +47,25 @@ class Flat:
     """Producers first. It still holds what only the dead branches and the writes needed."""
     constants: Constants
     writes: list[Write]
+    selects: list[tuple[Operation, Ref]]
+    """Each SelectV2 that gave way to one of its inputs, with that input."""
 
     def needed_by(self, roots: Sequence[str]) -> dict[str, Operation]:
         return ancestors(self.operations, [name for name in roots if name in self.operations])
 
 
-def flatten(operations: Operations, library: Library, roots: Sequence[str], values: Mapping[str, Array]) -> Flat:
-    """`values` replace variables and inputs, by node name. A root in a branch that is not taken is left out."""
-    flattener = _Flattener(library, Names(operations), values)
+def flatten(
+    operations: Operations,
+    library: Library,
+    roots: Sequence[str],
+    values: Mapping[str, Array],
+    kept: Container[str] = (),
+) -> Flat:
+    """`values` replace variables and inputs, by node name. A root in a branch that is not taken is left out.
+
+    `kept` names Selects that stay although their choice is settled.
+    """
+    flattener = _Flattener(library, Names(operations), values, kept)
     pending = [iter(ancestors(operations, roots, lambda op: [] if op.name in values else dependencies(op)).values())]
     while pending:
         if (operation := next(pending[-1], None)) is None:
@@ -62,10 +75,25 @@ def flatten(operations: Operations, library: Library, roots: Sequence[str], valu
     return flattener.flat
 
 
+def enlarging_selects(flat: Flat, library: Library) -> set[str]:
+    """The Selects that broadcast their choice to the size of the other side, and so cannot give way to it."""
+    if not flat.selects:
+        return set()
+    operations = flat.operations | {select.name: select for select, _ in flat.selects}
+    specs = infer(ancestors(operations, [select.name for select, _ in flat.selects]), library, {})
+    found = set()
+    for select, chosen in flat.selects:
+        before, after = (specs.get(ref, Spec()).shape for ref in (chosen, select.output))
+        pairs = zip_longest(before[::-1], after[::-1], fillvalue=1) if before is not None and after else ()
+        if any(old == 1 != new for old, new in pairs):
+            found.add(select.name)
+    return found
+
+
 class _Flattener:
-    def __init__(self, library: Library, names: Names, values: Mapping[str, Array]) -> None:
-        self.flat = Flat({}, Constants(), [])
-        self._library, self._names, self._values = library, names, values
+    def __init__(self, library: Library, names: Names, values: Mapping[str, Array], kept: Container[str]) -> None:
+        self.flat = Flat({}, Constants(), [], [])
+        self._library, self._names, self._values, self._kept = library, names, values, kept
         self._freezer = Freezer(library)
         self._masks = Masks(self.flat.constants)
         self._handles: dict[Ref, Handle] = {}
@@ -143,13 +171,15 @@ class _Flattener:
             self._bypass(operation, inputs[0], int(bool(taken)))
         elif kind in ("Select", "SelectV2") and (chosen := self._selected(operation)):
             self._emit(identity(operation, chosen, operation["T"]))
+            if kind == "SelectV2":
+                self.flat.selects.append((operation, chosen))
         elif source := self._masks.passed_through(operation):
             self._bypass(operation, source)
         else:
             self._emit(operation)
 
     def _selected(self, operation: Operation) -> Ref | None:
-        if (taken := self.flat.constants.scalar(operation.inputs[0])) is None:
+        if operation.name in self._kept or (taken := self.flat.constants.scalar(operation.inputs[0])) is None:
             return None
         chosen = operation.inputs[1 if taken else 2]
         is_broadcast = operation.kind == "SelectV2" and self.flat.constants.scalar(chosen) is not None

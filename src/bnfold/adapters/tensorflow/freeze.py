@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from bnfold.adapters.binding import conform, no_such
 from bnfold.adapters.protocol import Request
 from bnfold.adapters.tensorflow import dropout, mode, outputs
 from bnfold.adapters.tensorflow.constants import GRAPH_BYTES, IDENTITIES, Constants, stored_shape
-from bnfold.adapters.tensorflow.flatten import Flat, Write, flatten
+from bnfold.adapters.tensorflow.flatten import Flat, Write, enlarging_selects, flatten
 from bnfold.adapters.tensorflow.functions import Library
 from bnfold.adapters.tensorflow.inputs import INPUTS, declared_input
 from bnfold.adapters.tensorflow.model import Model
@@ -66,7 +66,7 @@ def freeze(model: Model, request: Request) -> Frozen:
     pins.find_mode()
     pins.find_dropout_rates()
 
-    flat = pins.flat
+    flat = pins.settled()
     for ref in wanted:
         if ref.node not in flat.operations or given[ref.node].kind.endswith("Switch"):
             raise InputError(f"{str(ref)!r} lies in a branch that inference does not take; choose other --outputs")
@@ -117,6 +117,10 @@ class _Pins:
     def flat(self) -> Flat:
         self._flat = self._flat or self._flatten({})
         return self._flat
+
+    def settled(self) -> Flat:
+        kept = enlarging_selects(self.flat, self._library)
+        return self._flatten({}, kept) if kept else self.flat
 
     def feed(self, feed: Mapping[str, Any]) -> None:
         inputs = {name: operation for name, operation in self._given.items() if operation.kind in INPUTS}
@@ -194,9 +198,9 @@ class _Pins:
         self.values[name], self._flat = value, None
         self.notes += notes
 
-    def _flatten(self, trial: Mapping[str, Array]) -> Flat:
+    def _flatten(self, trial: Mapping[str, Array], kept: Container[str] = ()) -> Flat:
         values = {**self._model.variables, **self.values, **trial}
-        return flatten(self._given, self._library, [*self._roots, *self._model.initializers], values)
+        return flatten(self._given, self._library, [*self._roots, *self._model.initializers], values, kept)
 
     def _census(self, trial: Mapping[str, Array]) -> mode.Census:
         flat = self._flatten(trial)
