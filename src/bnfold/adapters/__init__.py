@@ -50,7 +50,7 @@ def adapter(framework: str) -> Adapter:
     except Exception as error:  # Packages that do not suit each other fail in any way, and the model is not to blame.
         cause = f"the packages for {framework} fail on import ({type(error).__name__}: {error})"
         if isinstance(error, ModuleNotFoundError):
-            cause = f"{error.name} is not installed"
+            cause = f"the packages for {framework} are not installed ({error})"
         raise InputError(f"{cause}: {_how_to_install(framework)}") from error
 
 
