@@ -267,6 +267,28 @@ def test_a_trace_overwrites_neither_its_argument_nor_an_earlier_result(body):
     torch.testing.assert_close(given, inputs, rtol=0, atol=0)
 
 
+def crashes_onednn_graph(self, x):
+    return F.silu(self.b(x)) + self.c(x)
+
+
+def is_refused_by_onednn_graph(self, x):
+    return self.c(F.max_pool2d(self.a(x), 1))
+
+
+class Forked(nn.ModuleList):
+    def forward(self, x):
+        for block in self:
+            x = block(x if x.std() > 0 else -x)
+        return x
+
+
+def test_blocks_that_onednn_graph_cannot_take_stay_packed():
+    bodies = is_refused_by_onednn_graph, term_read_by_a_later_fusion, residual, crashes_onednn_graph
+    model, tuned = variant(lambda: Forked(map(Block, bodies)), TRACED)
+    assert tuned[2].forward.trace
+    assert_same(model, tuned)
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -13,22 +11,8 @@ from torch.nn.modules import module as all_modules
 from bnfold.adapters.torch.isolation import tensors_of
 
 GLOBAL_HOOKS = (all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks)
-_WARM_UP_CALLS = 3  # The executor profiles the first call, fuses in the second, and caches weights in the third.
-_GROSS_ERROR = 1e-2  # A deep block magnifies its rounding on noise. The whole model is verified afterwards.
-_LAYOUT = torch.channels_last
+LAYOUT = torch.channels_last
 _TABLES = ("__dict__", "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
-
-
-def trace(block: nn.Module, shape: tuple[int, ...]) -> Trace | None:
-    """None if the fused code is wrong: oneDNN Graph sometimes adds in place to a tensor that is still needed."""
-    x, noise = (torch.randn(shape, dtype=torch.float32, device="cpu").clone(memory_format=_LAYOUT) for _ in range(2))
-    with _fusing():
-        function = torch.jit.trace(lambda x: type(block).forward(block, x), x, check_trace=False)
-        for _ in range(_WARM_UP_CALLS):
-            function(x)
-    expected, actual = type(block).forward(block, noise), function(x.copy_(noise))
-    is_right = torch.equal(x, noise) and (actual - expected).abs().max() <= _GROSS_ERROR * expected.abs().max()
-    return Trace(block, function, x) if is_right else None
 
 
 class Trace:
@@ -54,17 +38,4 @@ class Trace:
             return False
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._function(x if x.stride() == self._strides else x.clone(memory_format=_LAYOUT))
-
-
-@contextmanager
-def _fusing() -> Iterator[None]:
-    before = torch.jit.onednn_fusion_enabled()
-    torch.jit.enable_onednn_fusion(True)
-    try:
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # TorchScript is deprecated, and warns of each size that is read.
-            yield
-    finally:
-        torch.jit.enable_onednn_fusion(before)
+        return self._function(x if x.stride() == self._strides else x.clone(memory_format=LAYOUT))

@@ -14,8 +14,8 @@ _TRACED = {*REPLAYED, "clamp_min", "clamp_max", "elu", "mish", "softmax", "matmu
 """Besides the ops that the planner knows. Others might take a number out of a tensor, which a trace would bake in."""
 
 
-def traceable(reader: Reader) -> dict[str, tuple[int, ...]]:
-    """Each such block, with the shape of its argument."""
+def traceable(reader: Reader) -> list[str]:
+    """The paths of those blocks."""
 
     @functools.cache
     def is_fixed(call: Call) -> bool:
@@ -28,15 +28,18 @@ def traceable(reader: Reader) -> dict[str, tuple[int, ...]]:
             for step in call.steps
         )
 
-    found: dict[str, tuple[int, ...]] = {}
+    def is_traceable(call: Call) -> bool:
+        return call.argument is not None and is_packable(call.argument) and is_fixed(call) and _is_pure(call)
+
+    found: dict[str, None] = {}
     pending = list(reader.editor.calls[""])
     while pending:
         call = pending.pop()
-        if call.argument and is_packable(call.argument) and is_fixed(call) and _is_pure(call):
-            found[call.path] = call.argument.shape
+        if call.path in found or all(map(is_traceable, reader.editor.calls[call.path])):
+            found[call.path] = None
         else:
             pending += [step for step in call.steps if isinstance(step, Call)]
-    return found
+    return list(found)
 
 
 def _is_fixed_op(reader: Reader, op: Op) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -11,9 +13,9 @@ from bnfold.adapters.torch.editable import ACTIVATIONS
 from bnfold.adapters.torch.isolation import isolated
 from bnfold.adapters.torch.read import Reader
 from bnfold.adapters.torch.recording import Value
+from bnfold.adapters.torch.tuned.compiling import traces
 from bnfold.adapters.torch.tuned.fusing import programs
 from bnfold.adapters.torch.tuned.program import Program, without_programs
-from bnfold.adapters.torch.tuned.trace import trace
 from bnfold.adapters.torch.tuned.traceable import traceable
 from bnfold.errors import CannotRun
 
@@ -34,16 +36,28 @@ def packed(reader: Reader) -> None:
     _stand_in(reader, programs(reader))
 
 
-def traced(reader: Reader) -> None:
-    """Packed, and for the example's shapes traced, so that oneDNN Graph fuses more and Python runs less."""
-    shapes, blocks = traceable(reader), reader.editor.modules
-    if not shapes:
+def traced(reader: Reader, run: Callable[[], object]) -> None:
+    """Packed, and traced for the shapes of the call that `run` makes, so that more is fused and Python runs less."""
+    blocks = {path: reader.editor.modules[path] for path in traceable(reader)}
+    if not blocks:
         raise CannotRun("no block with a float32 2D conv on the CPU is one fixed series of ops")
-    found = {path: Program(blocks[path], ()) for path in shapes} | programs(reader)
+    arguments: dict[nn.Module, torch.Tensor] = {}
+    with ExitStack() as stack:
+        for block in blocks.values():
+            stack.enter_context(block.register_forward_pre_hook(partial(_note_argument, arguments)))
+        run()
+    found = {path: Program(block, ()) for path, block in blocks.items()} | programs(reader)
     _stand_in(reader, found)
     with isolated(nn.Identity()):
-        for path, shape in shapes.items():
-            found[path].trace = trace(blocks[path], shape)
+        passed = traces(arguments)
+    if not passed:
+        raise CannotRun("oneDNN Graph compiles none of the model's blocks correctly")
+    for program in found.values():
+        program.trace = passed.get(program.block)
+
+
+def _note_argument(arguments: dict[nn.Module, torch.Tensor], block: nn.Module, given: tuple[torch.Tensor]) -> None:
+    arguments[block] = given[0].clone()
 
 
 def _stand_in(reader: Reader, found: dict[str, Program]) -> None:
