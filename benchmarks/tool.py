@@ -1,5 +1,6 @@
 """What bnfold itself costs, through the command and through Python."""
 
+import compileall
 import os
 import shlex
 import subprocess
@@ -124,6 +125,7 @@ def as_calls(folder, model, data):
 
 
 def measure(threads, wanted):
+    compileall.compile_dir(ROOT / "src", quiet=1)  # As pip does for a wheel, and did for the peers.
     with tempfile.TemporaryDirectory() as folder:
         run(folder, sys.executable, "-c", MAKE_FILES)
         if wanted("peers"):
