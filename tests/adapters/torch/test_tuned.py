@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import bnfold
@@ -237,6 +238,11 @@ def test_a_packed_model_gives_input_gradients_and_refuses_training(name):
     torch.testing.assert_close(
         *(torch.autograd.grad(each(x).sum(), x)[0] for each in (tuned, model)), rtol=1e-3, atol=1e-4
     )
+    plain = torch.randn(2, 8, 10, 10)
+    with forward_ad.dual_level():
+        tangents = [forward_ad.unpack_dual(each(forward_ad.make_dual(plain, plain)))[1] for each in (tuned, model)]
+    torch.testing.assert_close(*tangents, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(torch.vmap(tuned)(plain[None])[0], model(plain), rtol=1e-4, atol=1e-5)
     with pytest.warns(UserWarning, match="eval"), pytest.raises(RuntimeError, match="folded"):
         tuned.train()(x.detach())
 

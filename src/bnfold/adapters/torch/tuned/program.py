@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from bnfold.adapters.torch.tuned.trace import GLOBAL_HOOKS, Trace
 
@@ -87,6 +88,8 @@ def _is_plain(x: Any) -> bool:
         and x.is_cpu
         and x.dim() == 4
         and not (x.requires_grad or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"))
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
     )
 
 
