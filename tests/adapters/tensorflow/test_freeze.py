@@ -90,8 +90,13 @@ def test_a_flag_that_selects_the_statistics_is_found():
 
 @pytest.mark.parametrize(
     "smaller",
-    [lambda x: tf.reduce_mean(x, 0), lambda x: tf.reduce_mean(x, 0, keepdims=True), lambda x: np.float32([1, 2, 3, 4])],
-    ids=["lower rank", "one row", "constant"],
+    [
+        lambda x: tf.reduce_mean(x, 0),
+        lambda x: tf.reduce_mean(x, 0, keepdims=True),
+        lambda x: np.float32([1, 2, 3, 4]),
+        lambda x: x[:1] * 2,
+    ],
+    ids=["lower rank", "one row", "constant", "unknown rows"],
 )
 def test_a_settled_select_still_broadcasts_its_choice(smaller):
     def body(b):
@@ -101,6 +106,16 @@ def test_a_settled_select_still_broadcasts_its_choice(smaller):
     folded, report = bnfold.fold(original := build(body), np.arange(4.0)[None], feed={"flag": True})
     assert len(report.removed) == 1
     assert_same(original, folded, pinned={"flag": True})
+
+
+def test_a_settled_select_between_tensors_of_one_unknown_size_goes():
+    def body(b):
+        x = dense(b)
+        return tf.where(v1.placeholder(tf.bool, (), "flag"), tf.nn.dropout(tf.nn.relu(x), 0.5), b.norm(x))
+
+    folded, report = bnfold.fold(original := build(body), feed={"flag": False})
+    assert len(report.removed) == 1 and not {"SelectV2", "RandomUniform"} & {node.op for node in folded.node}
+    assert_same(original, folded, pinned={"flag": False})
 
 
 def test_a_flag_in_a_variable_is_found_though_it_was_left_on_training(control_flow, live):

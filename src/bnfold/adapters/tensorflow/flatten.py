@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 
 import numpy as np
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -25,7 +24,6 @@ from bnfold.adapters.tensorflow.operations import (
     invalid,
     output_count,
 )
-from bnfold.adapters.tensorflow.shapes import Spec, infer
 from bnfold.adapters.tensorflow.variables import VARIABLES, Freezer, Handle
 from bnfold.graph import Array
 
@@ -73,21 +71,6 @@ def flatten(
         elif body := flattener.visit(operation):
             pending.append(body)
     return flattener.flat
-
-
-def enlarging_selects(flat: Flat, library: Library) -> set[str]:
-    """The Selects that broadcast their choice to the size of the other side, and so cannot give way to it."""
-    if not flat.selects:
-        return set()
-    operations = flat.operations | {select.name: select for select, _ in flat.selects}
-    specs = infer(ancestors(operations, [select.name for select, _ in flat.selects]), library, {})
-    found = set()
-    for select, chosen in flat.selects:
-        before, after = (specs.get(ref, Spec()).shape for ref in (chosen, select.output))
-        pairs = zip_longest(before[::-1], after[::-1], fillvalue=1) if before is not None and after else ()
-        if any(old == 1 != new for old, new in pairs):
-            found.add(select.name)
-    return found
 
 
 class _Flattener:

@@ -13,7 +13,7 @@ from bnfold.adapters.binding import conform, no_such
 from bnfold.adapters.protocol import Request
 from bnfold.adapters.tensorflow import dropout, mode, outputs
 from bnfold.adapters.tensorflow.constants import GRAPH_BYTES, IDENTITIES, Constants, stored_shape
-from bnfold.adapters.tensorflow.flatten import Flat, Write, enlarging_selects, flatten
+from bnfold.adapters.tensorflow.flatten import Flat, Write, flatten
 from bnfold.adapters.tensorflow.functions import Library
 from bnfold.adapters.tensorflow.inputs import INPUTS, declared_input
 from bnfold.adapters.tensorflow.model import Model
@@ -30,6 +30,7 @@ from bnfold.adapters.tensorflow.operations import (
     parse_all,
     shape_of,
 )
+from bnfold.adapters.tensorflow.selects import enlarging_selects
 from bnfold.adapters.tensorflow.signatures import aliases, check_inputs, tensors_of
 from bnfold.adapters.tensorflow.variables import VARIABLES
 from bnfold.errors import InputError
