@@ -128,7 +128,13 @@ def variations(examples: Sequence[Sample]) -> list[Sample]:
 
 def jittered(sample: Sample, rng: np.random.Generator, amount: float) -> Sample:
     """Each float moved up or down by this share of itself, or by its last bit if that is more."""
-    return replace(sample, arrays={name: jitter(array, rng, amount) for name, array in sample.arrays.items()})
+    moved = {name: jitter(array, rng, amount) for name, array in sample.arrays.items()}
+    floats = {name: array for name, array in moved.items() if is_float(array.dtype) and array.ndim}
+    # No share of zero moves it, so a blank sample moves as 1 would. Zeros beside other values may be a mask, and stay.
+    if not any(array.any() for array in floats.values()):
+        for name, array in floats.items():
+            moved[name] = jitter(ones := np.ones_like(array), rng, amount) - ones
+    return replace(sample, arrays=moved)
 
 
 def jitter(array: Array, rng: np.random.Generator, amount: float) -> Array:
