@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import bnfold
@@ -22,6 +23,13 @@ def folded_copy(source, target, removed, **options):
     assert not any("as given" in note for note in report.notes)
     bnfold.save(folded, target)
     return report
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_text_graph_that_an_editor_saved_with_a_byte_order_mark_loads(tmp_path, encoding):
+    graph = bnfold.load(TF1 / "frozen.pb")
+    (path := tmp_path / "graph.pbtxt").write_text(text_format.MessageToString(graph), encoding, newline="\r\n")
+    assert bnfold.load(path) == graph
 
 
 def assert_same_signatures(source, target, **calls):

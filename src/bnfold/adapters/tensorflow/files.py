@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -85,10 +86,11 @@ def save_folder(model: Model, path: Path) -> None:
 def _parse(path: Path, kind: Any) -> Any:
     """None if the file does not hold such a message."""
     limits.check(f"the size in bytes of {path}", path.stat().st_size, GRAPH_BYTES)
+    data = path.read_bytes()
     try:
         if path.suffix.lower() == ".pbtxt" or kind is CheckpointState:
-            return text_format.Parse(path.read_bytes().decode(), kind())
-        return kind.FromString(path.read_bytes())
+            return text_format.Parse(data.decode(json.detect_encoding(data)), kind())
+        return kind.FromString(data)
     except (message.DecodeError, text_format.Error, UnicodeError, RecursionError):
         return None
 
