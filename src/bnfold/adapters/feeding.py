@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ import numpy as np
 from bnfold.adapters.binding import bind, fits
 from bnfold.adapters.protocol import Input
 from bnfold.errors import InputError
-from bnfold.graph import Array
 from bnfold.statistics import probe
 from bnfold.statistics.batches import Batch
 
@@ -131,61 +130,3 @@ def _chosen(example: Any, inputs: Sequence[Input], notes: list[str]) -> Any:
         return given
     shape = inputs[0].shape
     return (sole_input(given, lambda value: shape is None or fits(np.shape(value), shape), inputs[0].name),)
-
-
-@dataclass(frozen=True)
-class _Slot:
-    """Where a batch's next array goes, and what the adapter noted about it."""
-
-    tag: Hashable
-
-
-@dataclass(frozen=True)
-class _Branch:
-    kind: type
-    keys: tuple[Any, ...]
-    members: tuple[Hashable, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class _Object:
-    """A part of a batch that is no array, and equal to no other."""
-
-    value: Any
-
-
-ToArray = Callable[[Any], tuple[Array, Hashable] | None]
-"""Gives a tensor's array and a tag, and None for anything else."""
-FromArray = Callable[[Array, Any], Any]
-
-
-def pack(example: Any, to_array: ToArray) -> Batch:
-    """Any example as a batch."""
-    arrays: list[Array] = []
-    context = _outline(example, to_array, arrays)
-    return Batch(tuple(arrays), context)
-
-
-def _outline(value: Any, to_array: ToArray, arrays: list[Array]) -> Hashable:
-    if type(value) in (dict, tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        keys, members = (tuple(value), value.values()) if isinstance(value, dict) else ((), value)
-        return _Branch(type(value), keys, tuple(_outline(member, to_array, arrays) for member in members))
-    if converted := to_array(value):
-        arrays.append(converted[0])
-        return _Slot(converted[1])
-    return value if isinstance(value, int | float | str | None) else _Object(value)
-
-
-def unpack(batch: Batch, from_array: FromArray) -> Any:
-    return _filled(batch.context, from_array, iter(batch.arrays))
-
-
-def _filled(part: Any, from_array: FromArray, arrays: Iterator[Array]) -> Any:
-    if isinstance(part, _Slot):
-        return from_array(next(arrays), part.tag)
-    if isinstance(part, _Branch):
-        members = [_filled(member, from_array, arrays) for member in part.members]
-        if part.kind is dict:
-            return dict(zip(part.keys, members, strict=True))
-        return getattr(part.kind, "_make", part.kind)(members)
-    return part.value if isinstance(part, _Object) else part

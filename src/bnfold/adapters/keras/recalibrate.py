@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from bnfold.adapters import feeding
+from bnfold.adapters import feeding, packing
 from bnfold.adapters.keras.calls import is_norm
 from bnfold.adapters.keras.copying import Copier
 from bnfold.adapters.keras.custom import stock_class
@@ -79,7 +79,7 @@ class KerasCalibrator(Alone):
     def batches(self, data: Any) -> Iterator[Batch]:
         if self._subject.inputs is not None and not self._job.forward:
             return feeding.declared_batches(data, self._subject.inputs, self.notes)
-        return (feeding.pack(self._argument(example), self._to_array) for example in feeding.examples(data))
+        return (packing.pack(self._argument(example), self._to_array) for example in feeding.examples(data))
 
     def _argument(self, example: Any) -> Any:
         if self._job.forward:
@@ -107,9 +107,9 @@ class KerasCalibrator(Alone):
         try:
             if self._job.forward:
                 with self._library.keeping_state([self._model]):
-                    self._job.forward(self._model, feeding.unpack(batch, lambda array, _: array.copy()))
+                    self._job.forward(self._model, packing.unpack(batch, lambda array, _: array.copy()))
             elif (inputs := self._subject.inputs) is None:
-                self._subject.runner()(self._subject.sample(feeding.unpack(batch, lambda array, _: array)))
+                self._subject.runner()(self._subject.sample(packing.unpack(batch, lambda array, _: array)))
             else:
                 self._subject.runner()(Sample(dict(zip((each.name for each in inputs), batch.arrays, strict=True))))
         finally:

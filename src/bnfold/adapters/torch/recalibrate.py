@@ -18,7 +18,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from bnfold.adapters import feeding
+from bnfold.adapters import feeding, packing
 from bnfold.adapters.protocol import Request
 from bnfold.adapters.torch.arrays import FLOATS, to_float64
 from bnfold.adapters.torch.isolation import duplicate
@@ -83,7 +83,7 @@ class TorchCalibrator:
         inner = self._module.module if isinstance(self._module, AveragedModel) else self._module
         parameters = inspect.signature(getattr(inner, "_orig_mod", inner).forward).parameters
         for example in feeding.examples(data):
-            yield feeding.pack(example if self._forward else self._arguments(example, parameters), self._to_array)
+            yield packing.pack(example if self._forward else self._arguments(example, parameters), self._to_array)
 
     def _arguments(self, example: Any, parameters: Mapping[str, inspect.Parameter]) -> Any:
         named = [each for each in parameters.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
@@ -102,7 +102,7 @@ class TorchCalibrator:
 
     def _runs_on(self, arguments: tuple[Any, ...]) -> bool:
         try:
-            self.run([feeding.pack(arguments, self._to_array)], lambda name, moments: None)
+            self.run([packing.pack(arguments, self._to_array)], lambda name, moments: None)
         except CannotRun:
             return False
         return True
@@ -127,7 +127,7 @@ class TorchCalibrator:
                 module.training = training
 
     def _call(self, batch: Batch, visit: Visit) -> int:
-        example = feeding.unpack(batch, self._from_array)
+        example = packing.unpack(batch, self._from_array)
         with torch.no_grad(), _Meeting(self._names, visit) as meeting:
             if self._forward:
                 self._forward(self._module, example)
