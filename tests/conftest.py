@@ -4,6 +4,8 @@ from hypothesis import settings
 
 # The tests run on two workers, so a framework's own threads would only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# TensorFlow's default depends on the CPU, and it runs NCHW layers only with oneDNN.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None)
 settings.load_profile("seeded")

@@ -220,4 +220,6 @@ def _call(session: Any, weights: Mapping[str, Array], fetches: list[str], feeds:
     try:
         return session.run(fetches, tensors) if fetches else []
     except (tf.errors.OpError, ValueError, TypeError) as error:
-        raise CannotRun(f"TensorFlow cannot run the graph: {first_line(error)}") from error
+        cause = first_line(error)
+        hint = " (TF_ENABLE_ONEDNN_OPTS=1 lets a CPU run NCHW)" if "NHWC" in cause else ""
+        raise CannotRun(f"TensorFlow cannot run the graph: {cause}{hint}") from error

@@ -58,7 +58,10 @@ class _Writer:
             return
         product = self._put(replace(operation, name=self._name(node, operation.kind)))
         [axis], rank = node.op.out_axes, len(node.output.shape or ())
-        if axis == rank - 1 or (axis == 1 and rank > 3):
+        if axis == rank - 1 and operation.kind == "Conv2D" and node.op.kernel.shape[0] > 1:
+            # Without oneDNN, Grappler fuses a BiasAdd into a kernel that refuses groups.
+            self._finish(node, "Add", product, self._constant(node, "bias", weights.bias))
+        elif axis == rank - 1 or (axis == 1 and rank > 3):
             layout = {} if axis == rank - 1 else {"data_format": AttrValue(s=b"NCHW")}
             self._finish(node, "BiasAdd", product, self._constant(node, "bias", weights.bias), **layout)
         else:
