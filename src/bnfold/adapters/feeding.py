@@ -19,11 +19,19 @@ from bnfold.statistics.batches import Batch
 _SLICE_VALUES = 1 << 18
 
 
-def examples(data: Any, multiple: int = 1) -> Iterator[Any]:
-    """The batches of an iterable; or slices of an array, or of a tuple or dict of them, in a multiple of rows."""
+def examples(data: Any, inputs: int | None, multiple: int = 1) -> Iterator[Any]:
+    """The batches of an iterable; or slices of an array, or of a tuple or dict of them, in a multiple of rows.
+
+    `inputs` is how many the model takes, unless the user's own code calls it.
+    """
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or _is_indexed(data)):
         raise InputError(
             f"the data is a {type(data).__name__}: pass an array, a loader, a dataset or a list of batches"
+        )
+    if inputs and isinstance(data, tuple) and len(data) > inputs + 1 and _are_alike(data):
+        raise InputError(
+            f"the {len(data)} arrays of this tuple are alike, so they may be batches or may be inputs and labels: "
+            "pass list(data) for batches, or leave out the labels"
         )
     if isinstance(data, tuple | Mapping) or hasattr(data, "shape"):
         yield from _slices(data, multiple)
@@ -39,6 +47,12 @@ def examples(data: Any, multiple: int = 1) -> Iterator[Any]:
 
 def is_read_once(data: Any) -> bool:
     return isinstance(data, Iterator) and not _is_flow(data)
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    """As the pieces that `torch.split` returns are."""
+    are_arrays = all(hasattr(item, "shape") and hasattr(item, "dtype") for item in items)
+    return are_arrays and len({(tuple(item.shape), str(item.dtype)) for item in items}) == 1
 
 
 def _is_flow(data: Any) -> bool:
@@ -109,7 +123,7 @@ def declared_batches(data: Any, inputs: Sequence[Input], notes: list[str]) -> It
         data = tuple(data)  # An array for each input, as Keras's `fit` takes them.
     if fixed:
         inputs = [replace(each, shape=(None, *each.shape[1:])) if each.shape else each for each in inputs]
-    for example in examples(data, fixed or 1):
+    for example in examples(data, len(inputs), fixed or 1):
         batch = Batch(tuple(bind(_chosen(example, inputs, notes), inputs, exact=True).arrays.values()))
         if not fixed or batch.rows == fixed:
             yield batch

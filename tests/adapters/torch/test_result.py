@@ -109,6 +109,31 @@ def test_verification_runs_without_tf32():
     assert seen == {"ieee"}
 
 
+@pytest.mark.parametrize("precision", ["highest", "high", "medium"])
+def test_a_model_may_use_the_older_precision_switches(precision):
+    source = (
+        " def forward(self, x):\n  self.seen(torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)\n"
+        "  with torch.backends.cudnn.flags(enabled=False): return self.bn(self.conv(x))"
+    )
+    seen = set()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        fold(net(source, seen=lambda *switches: seen.update(switches)), image())
+        assert seen == {False}
+        assert (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32) == (precision, True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_a_precision_set_for_one_op_survives():
+    torch.backends.cudnn.rnn.fp32_precision = "ieee"
+    try:
+        fold(nn.Sequential(conv(), norm()))
+        assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.rnn.fp32_precision) == ("tf32", "ieee")
+    finally:
+        torch.backends.cudnn.rnn.fp32_precision = "tf32"
+
+
 def test_a_model_with_state_comes_back_in_its_first_state():
     model = net(
         " def forward(self, x):\n  self.n += 1\n  self.total.add_(1)\n"

@@ -79,14 +79,17 @@ class KerasCalibrator(Alone):
     def batches(self, data: Any) -> Iterator[Batch]:
         if self._subject.inputs is not None and not self._job.forward:
             return feeding.declared_batches(data, self._subject.inputs, self.notes)
-        return (packing.pack(self._argument(example), self._to_array) for example in feeding.examples(data))
+        count = None if self._job.forward else self._input_count()
+        return (packing.pack(self._argument(each, count), self._to_array) for each in feeding.examples(data, count))
 
-    def _argument(self, example: Any) -> Any:
-        if self._job.forward:
-            return example
+    def _input_count(self) -> int:
         parameters = inspect.signature(self._model.call).parameters.values()
         required = sum(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters)
-        count = max(1, required - any(each.name == "training" and each.default is each.empty for each in parameters))
+        return max(1, required - any(each.name == "training" and each.default is each.empty for each in parameters))
+
+    def _argument(self, example: Any, count: int | None) -> Any:
+        if count is None:
+            return example
         given = feeding.without_labels(example, count, self.notes)
         return dict(given) if isinstance(given, Mapping) else given if count > 1 else given[0]
 

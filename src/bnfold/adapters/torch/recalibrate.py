@@ -82,12 +82,12 @@ class TorchCalibrator:
             data = DataLoader(data, batch_size=32)
         inner = self._module.module if isinstance(self._module, AveragedModel) else self._module
         parameters = inspect.signature(getattr(inner, "_orig_mod", inner).forward).parameters
-        for example in feeding.examples(data):
-            yield packing.pack(example if self._forward else self._arguments(example, parameters), self._to_array)
-
-    def _arguments(self, example: Any, parameters: Mapping[str, inspect.Parameter]) -> Any:
         named = [each for each in parameters.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         required = [each.name for each in named if each.default is each.empty and each.name not in self._feed]
+        for example in feeding.examples(data, None if self._forward else max(1, len(required))):
+            yield packing.pack(example if self._forward else self._arguments(example, named, required), self._to_array)
+
+    def _arguments(self, example: Any, named: Sequence[inspect.Parameter], required: Sequence[str]) -> Any:
         given = feeding.without_labels(example, max(1, len(required)), self.notes)
         if not isinstance(given, Mapping):
             return given
