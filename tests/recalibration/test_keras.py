@@ -150,7 +150,12 @@ def test_a_subclass_that_computes_something_else_is_left_and_listed():
 @both
 @pytest.mark.parametrize(
     ("data", "words"),
-    [([X, X * np.nan], "is NaN"), (tf.data.Dataset.from_tensors(X).repeat(), "for ever"), ([], "empty")],
+    [
+        ([X, X * np.nan], "is NaN"),
+        (tf.data.Dataset.from_tensors(X).repeat(), "for ever"),
+        ([], "empty"),
+        (tuple(np.split(X, 4)), "may be batches"),
+    ],
 )
 def test_a_failure_leaves_the_model_as_it_was(api, data, words):
     model = network(api)
