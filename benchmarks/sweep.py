@@ -1,6 +1,6 @@
 """Fold a small model from each timm and torchvision family that has batch norm, and print a Markdown table.
 
-    python benchmarks/sweep.py results.jsonl [FAMILY ...]
+    python benchmarks/sweep.py results.jsonl [FAMILY ...] [--device cuda]
 
 Each family's result is appended to the file, and families that are already there are skipped, so a run can be resumed.
 Weights are random, with statistics calibrated on noise and gammas of both signs. Each result is compared with its
@@ -71,12 +71,11 @@ def smallest_with_norms(builders):
     return min(sizes, key=sizes.get, default=None)
 
 
-def example(family, batch, size):
-    if "video" in family:
-        return (torch.randn(batch, 3, 16, size, size),)
-    if "optical_flow" in family:
-        return torch.randn(batch, 3, size, size), torch.randn(batch, 3, size, size)
-    return (list(torch.rand(batch, 3, size, size)),) if "detection" in family else (torch.randn(batch, 3, size, size),)
+def example(family, batch, size, device="cpu"):
+    shape = (batch, 3, 16, size, size) if "video" in family else (batch, 3, size, size)
+    if "detection" in family:
+        return (list(torch.rand(shape).to(device)),)
+    return tuple(torch.randn(shape).to(device) for _ in range(2 if "optical_flow" in family else 1))
 
 
 def sizes_that_run(family, model):
@@ -119,8 +118,7 @@ def largest_error(expected, actual):
     return max((((a - b).abs().max() / a.abs().max().clamp_min(1e-30)).item() for a, b in tensors), default=0.0)
 
 
-def unseen_error(family, model, folded, size):
-    arguments = example(family, 2, size)
+def unseen_error(family, model, folded, arguments):
     if "detection" in family:  # Which boxes survive is decided by rounding, so compare what they are chosen from.
         arguments, model, folded = (torch.stack(*arguments),), model.backbone, folded.backbone
     methods = [name for name in METHODS if hasattr(model, name)]
@@ -128,7 +126,7 @@ def unseen_error(family, model, folded, size):
 
 
 @torch.no_grad()
-def measure(family, name, build):
+def measure(family, name, build, device):
     torch.manual_seed(0)
     model = build().eval()
     if hasattr(model, "transform") and not model.transform.fixed_size:
@@ -138,12 +136,12 @@ def measure(family, name, build):
     first, second = sizes_that_run(family, model)
     give_statistics(model, example(family, 2, first))
     started = time.process_time()
-    folded, report = bnfold.fold(model, example(family, 1, first))
+    folded, report = bnfold.fold(model.to(device), example(family, 1, first, device))
     seconds = time.process_time() - started
     names = {path for path, module in model.named_modules() if holds_statistics(module)}
     kept = {entry.name: entry.reason for entry in report.kept if entry.name in names}
     left = len(norms(folded))
-    error = unseen_error(family, model, folded, second)
+    error = unseen_error(family, model, folded, example(family, 2, second, device))
     return {"model": name, "norms": len(names), "left": left, "kept": kept, "error": error, "seconds": seconds}
 
 
@@ -187,7 +185,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", type=Path)
     parser.add_argument("families", nargs="*", help="run just these, again; such as timm/resnet")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
+    torch.backends.cudnn.allow_tf32 = False  # Its rounding is above the tolerance.
     warnings.simplefilter("ignore")
     lines = options.results.read_text().splitlines() if options.results.exists() else []
     results = dict(map(json.loads, lines))
@@ -195,7 +195,7 @@ def main():
         if family in options.families or not (options.families or family in results):
             name = results[family]["model"] if family in results else smallest_with_norms(builders)
             try:
-                results[family] = measure(family, name, builders[name]) if name else {"model": None}
+                results[family] = measure(family, name, builders[name], options.device) if name else {"model": None}
             except Exception as error:
                 results[family] = {"model": name, "crash": f"{type(error).__name__}: {error}"}
             with options.results.open("a") as file:
