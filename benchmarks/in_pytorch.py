@@ -6,6 +6,8 @@ from functools import partial
 
 import torch
 from torch.fx.experimental.optimization import fuse
+from torch.jit._freeze import optimize_for_inference
+from torch.jit._trace import trace
 
 import bnfold
 from benchmarks import torch_models
@@ -20,7 +22,8 @@ def inductor(model, x):
 
 
 def jit(model, x):
-    return torch.jit.optimize_for_inference(torch.jit.trace(copy.deepcopy(model), x))
+    """PyTorch 2.16 has these two only under private names."""
+    return optimize_for_inference(trace(copy.deepcopy(model), x))
 
 
 def norms_in_trace(traced):

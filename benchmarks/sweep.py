@@ -64,7 +64,7 @@ def smallest_with_norms(builders):
         try:
             with torch.device("meta"):
                 model = builders[name]()
-        except (NotImplementedError, RuntimeError):  # Its constructor reads the values of tensors.
+        except NotImplementedError, RuntimeError:  # Its constructor reads the values of tensors.
             model = builders[name]()
         if norms(model):
             sizes[name] = sum(parameter.numel() for parameter in model.parameters())
@@ -85,7 +85,7 @@ def sizes_that_run(family, model):
     for size in (64, 96, 128, 160, 224, 256, own):
         try:
             model(*example(family, 1, size))
-        except (RuntimeError, AssertionError, ValueError):
+        except RuntimeError, AssertionError, ValueError:
             continue
         found.append(size)
         if len(found) == 2:

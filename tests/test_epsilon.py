@@ -29,7 +29,9 @@ def in_onnx(epsilon, last="Identity(r1)", layers=LAYERS):
     header = '<ir_version: 10, opset_import: ["": 17]> net (float[N, 8] x) => (float[N, 8] y)'
     model = parser.parse_model(f"{header} {{ {body} y = {last} }}")
     for i, arrays in enumerate(layers):
-        model.graph.initializer.extend(map(numpy_helper.from_array, arrays, (f"{name}{i}" for name in "kmvgb")))
+        model.graph.initializer.extend(
+            map(numpy_helper.from_array, arrays, (f"{name}{i}" for name in "kmvgb"), strict=True)
+        )
     return model
 
 

@@ -1,7 +1,5 @@
 """The public calls, and the whole flow: read, plan, write, verify, report."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Recovering the epsilon that a model was trained with, from an output that it gave."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress

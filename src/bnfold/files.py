@@ -1,7 +1,5 @@
 """Model files: which adapter a path belongs to, and the checks that hold for every format."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator
@@ -130,7 +128,7 @@ def _failing_as(verdict: str) -> Iterator[None]:
     """Each framework has its own exceptions for a damaged file or a full disk."""
     try:
         yield
-    except (Error, OSError):
+    except Error, OSError:
         raise
     except Exception as error:
         raise InputError(f"{verdict}: {str(error).strip() or type(error).__name__}") from error

@@ -1,7 +1,5 @@
 """From a graph to a proven model: plan, write and verify, keeping whatever cannot be verified."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Turning the arguments of a public call into opened models, and refusing those that match nothing."""
 
-from __future__ import annotations
-
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,8 +17,8 @@ from bnfold.measure.running import declared_inputs
 from bnfold.measure.verification import Reference
 from bnfold.plan import matches, norm_names
 
-Names = str | Iterable[str] | None
-Shapes = Mapping[str, Sequence[int]] | Sequence[int] | None
+type Names = str | Iterable[str] | None
+type Shapes = Mapping[str, Sequence[int]] | Sequence[int] | None
 """Sizes by input name, or those of the only input."""
 
 

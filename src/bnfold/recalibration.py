@@ -1,7 +1,5 @@
 """Measuring each batch norm's statistics again, on real data."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Writing whole or not at all: a draft is made in a hidden folder beside its destination, then renamed."""
 
-from __future__ import annotations
-
 import ctypes
 import filecmp
 import os

@@ -1,7 +1,5 @@
 """Trying what a framework offers on this machine, and keeping the fastest model that verifies."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace

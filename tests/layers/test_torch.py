@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.jit._script import script
 
 import bnfold
 from bnfold.layers.torch import BatchNorm, WeightAverage
@@ -82,7 +83,7 @@ def test_it_compiles_to_one_graph_for_all_steps():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize("convert", [script, torch.fx.symbolic_trace])
 def test_it_converts_for_inference(convert):
     layer, x = BatchNorm(3), torch.randn(4, 3)
     train(layer, reference.batches(2))

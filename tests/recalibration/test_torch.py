@@ -144,7 +144,7 @@ def test_images_of_different_sizes_are_done_exactly_and_left_alone(count):
     images = [torch.randn(1, 2, 5 + index, 6) + index % 3 for index in range(count)]
     given = copy.deepcopy(images)
     fresh, _ = bnfold.recalibrate(model, given)
-    assert all(map(torch.equal, images, given)) and threading.active_count() == threads
+    assert all(map(torch.equal, images, given, strict=True)) and threading.active_count() == threads
     assert residual(fresh, images) < 1e-4
 
 

@@ -1,7 +1,5 @@
 """Which adapter serves a model. Frameworks are imported only here, and only when one of their models appears."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Matching what a user gives, names and examples, to what a model declares."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

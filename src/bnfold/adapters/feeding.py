@@ -1,7 +1,5 @@
 """From a user's data set, with or without labels, to the batches that a model takes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

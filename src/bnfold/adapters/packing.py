@@ -1,7 +1,5 @@
 """Taking any nested example apart into a batch of arrays, and putting it together again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -31,9 +29,9 @@ class _Object:
     value: Any
 
 
-ToArray = Callable[[Any], tuple[Array, Hashable] | None]
+type ToArray = Callable[[Any], tuple[Array, Hashable] | None]
 """Gives a tensor's array and a tag, and None for anything else."""
-FromArray = Callable[[Array, Any], Any]
+type FromArray = Callable[[Array, Any], Any]
 
 
 def pack(example: Any, to_array: ToArray) -> Batch:

@@ -1,7 +1,5 @@
 """Where a framework meets the core. An adapter translates, applies edits and runs models; it holds no fold rule."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path

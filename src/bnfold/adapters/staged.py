@@ -1,7 +1,5 @@
 """Recalibrating a model that is a static graph: it is cut at its batch norms, and run a stage at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +14,7 @@ from bnfold.statistics.batches import Batch
 from bnfold.statistics.calibrator import Alone, Job, Stored, Visit
 from bnfold.statistics.moments import Moments, merged
 
-Values = dict[str, Any]
+type Values = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +49,7 @@ class Stage:
     targets: list[str] = field(default_factory=list)
 
 
-Compile = Callable[[Stage, Values], Callable[[Values], Values]]
+type Compile = Callable[[Stage, Values], Callable[[Values], Values]]
 """Makes a function from the stage's sources to its targets, given the sources' first values."""
 
 

@@ -1,7 +1,5 @@
 """The command's own voice: results on standard output, progress and errors on standard error, and nothing else."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator

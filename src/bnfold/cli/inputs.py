@@ -1,7 +1,5 @@
 """From flags and files to the API's arguments."""
 
-from __future__ import annotations
-
 import importlib
 import json
 import re
@@ -105,7 +103,7 @@ def _constant(name: str, text: str) -> Any:
     for parse in (int, float, lambda text: np.array(json.loads(text if text.startswith("[") else f"[{text}]"))):
         try:
             value = parse(text)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             continue
         if text and np.asarray(value).dtype.kind in "biuf":
             return value

@@ -1,7 +1,5 @@
 """What each command does: check the paths, load, call the API, write, show."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The files that a command writes: checked before the long work, and written together or not at all."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

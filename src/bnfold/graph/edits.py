@@ -1,7 +1,5 @@
 """What the planner asks an adapter to change. No edit alters a kernel's shape, stride or padding."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 

@@ -4,8 +4,6 @@ Axes are never negative. A per-channel array is float64 and broadcasts against i
 in NumPy, without enlarging it. An op states only what holds on every call of the model, not just on the examples.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """Tensors, nodes and the graph that joins them."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """The training layer and the callbacks for Keras 3."""
 
-from __future__ import annotations
-
 import glob
 import inspect
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """The training batch norm for `tf.compat.v1` graphs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

@@ -1,7 +1,5 @@
 """Comparing two runs tensor by tensor, against the original's own rounding."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,8 +27,8 @@ class Label:
         return cls(tensor.name, where, tensor)
 
 
-Values = Mapping[Label, Value]
-Run = Callable[[Sample], Values]
+type Values = Mapping[Label, Value]
+type Run = Callable[[Sample], Values]
 
 
 @dataclass(frozen=True)

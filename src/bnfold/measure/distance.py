@@ -1,7 +1,5 @@
 """A tensor's value in one run, and how far it is from its value in another."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Measuring the batch norms' inputs on the user's samples, to compare them with what is stored."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Comparing one changed region on its own, fed with noise."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from bnfold.adapters.protocol import Input, Sample, Subject

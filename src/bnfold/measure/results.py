@@ -1,7 +1,5 @@
 """What verification and timing found."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,16 +1,11 @@
 """Getting a model to run: on the user's examples, or on the first generated size that it takes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 from bnfold.adapters.protocol import Input, Request, Sample, Subject
 from bnfold.errors import CannotRun, InputError
 from bnfold.measure import samples
-
-T = TypeVar("T")
 
 
 def declared_inputs(subject: Subject, request: Request) -> list[Input]:
@@ -19,7 +14,7 @@ def declared_inputs(subject: Subject, request: Request) -> list[Input]:
     return samples.with_shapes(subject.inputs, request.shape)
 
 
-def run_generated(
+def run_generated[T](
     inputs: Sequence[Input], run: Callable[[Sample], T], sizes: Sequence[int], count: int = samples.COUNT
 ) -> list[tuple[Sample, T]]:
     """Raises the first `CannotRun` if no size runs."""
@@ -33,7 +28,7 @@ def run_generated(
     raise failure
 
 
-def run_model(
+def run_model[T](
     subject: Subject,
     request: Request,
     examples: Sequence[Sample],
@@ -62,7 +57,7 @@ def run_model(
         raise
 
 
-def _those_that_run(candidates: Iterable[Sample], run: Callable[[Sample], T]) -> list[tuple[Sample, T]]:
+def _those_that_run[T](candidates: Iterable[Sample], run: Callable[[Sample], T]) -> list[tuple[Sample, T]]:
     results = []
     for sample in candidates:
         with suppress(CannotRun):

@@ -1,7 +1,5 @@
 """Inputs to run models on: generated from what a model declares, or varied from the user's examples."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

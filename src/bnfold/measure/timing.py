@@ -1,7 +1,5 @@
 """Timing calls against each other, interleaved so that a drifting machine slows all alike."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Sequence

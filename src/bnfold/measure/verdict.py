@@ -1,7 +1,5 @@
 """The verdict on a set of comparisons, in words."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Proving two models equal: by their outputs, by the tensors at the edges of changed regions, or region by region."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +19,7 @@ from bnfold.measure.samples import MODEL_SIZES, generate, has_exact_data, is_flo
 from bnfold.measure.verdict import verdict
 from bnfold.plan import Region
 
-Taps = Mapping[Label, Tensor]
+type Taps = Mapping[Label, Tensor]
 
 
 @dataclass(frozen=True)

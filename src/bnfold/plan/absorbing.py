@@ -1,7 +1,5 @@
 """How ops with weights take up a change to their input and make a change to their output."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from bnfold.graph import Affine, Array, NewBias, Node

@@ -4,8 +4,6 @@ A bare batch norm is a depthwise conv of size one. The largest conv is the host,
 kernel covers, so a merge never adds work.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -50,7 +48,7 @@ def merge_branches(draft: Draft, norms: set[Node]) -> list[Merge]:
             if len(branches) > 1 and any(node in norms for branch in branches for node in branch.tail):
                 try:
                     merges.append(_merge(draft, branches, inner))
-                except (Blocked, layout.Scattered):
+                except Blocked, layout.Scattered:
                     continue
     return merges[::-1]
 

@@ -1,7 +1,5 @@
 """How a tensor's new value relates to its old one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

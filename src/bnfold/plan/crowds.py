@@ -1,7 +1,5 @@
 """Batch norms that feed one wide concat. Each would cross its whole width to fold forwards, so they cross together."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 

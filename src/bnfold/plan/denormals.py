@@ -5,8 +5,6 @@ smallest normal number (1e-19 in float32): it would take inputs 1e12 apart to re
 term is negligible as a whole if linear layers of ordinary size are all that read it.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from bnfold.graph import Affine, Array, Linear, Node, Opaque

@@ -1,7 +1,5 @@
 """The model as planned so far, laid over a graph that stays as it was read."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from bnfold.graph import Affine, Clamp, Graph, Identity, Linear, Node, Op, Opaque, Refusal, Sum, Tensor

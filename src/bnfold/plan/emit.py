@@ -1,7 +1,5 @@
 """Turning a finished draft into edits, and into the regions that verification checks."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 

@@ -1,7 +1,5 @@
 """Re-indexing per-channel arrays as their tensor is reshaped, transposed, sliced or joined."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise

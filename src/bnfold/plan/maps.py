@@ -1,7 +1,5 @@
 """Finding the affine maps worth removing, and telling batch norms from other constants."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import takewhile

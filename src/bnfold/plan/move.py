@@ -5,8 +5,6 @@ walks down from those layers and works out, op by op, what every tensor then hol
 the move stands if the map's input comes out as asked, and every other change ends in a layer that takes it up.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

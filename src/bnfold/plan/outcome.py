@@ -1,7 +1,5 @@
 """What the planner decided."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from bnfold.graph import Edits, Node, Refusal, Tensor

@@ -1,7 +1,5 @@
 """What each kind of op with one input and no weights lets through: one rule for each kind."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from bnfold.graph import (

@@ -1,7 +1,5 @@
 """The order of the rewrites: the cheapest and most exact first."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase

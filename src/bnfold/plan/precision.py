@@ -1,7 +1,5 @@
 """What a dtype can bear. Each bound is a share of its exponent range or of its digits."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache
 from typing import Any

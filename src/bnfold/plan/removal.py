@@ -1,7 +1,5 @@
 """Choosing among the moves that could remove one affine map, and saying why none does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The ways to share an affine map between the layers before it and those after it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto

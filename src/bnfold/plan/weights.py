@@ -1,7 +1,5 @@
 """A linear op's weights with the scales that it has absorbed so far, applied to the kernel only once, at the end."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property

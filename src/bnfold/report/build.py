@@ -1,7 +1,5 @@
 """From the planner's nodes to the user's names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,5 @@
 """The report's data: names and numbers only, so that it keeps no model alive."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 

@@ -3,8 +3,6 @@
 Its height is linear in the layers and no label can overlap another, however large the model.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The report as one page, with no script and nothing to fetch."""
 
-from __future__ import annotations
-
 import html
 import math
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a recalibration did."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from bnfold.report.strict_json import to_json

@@ -1,7 +1,5 @@
 """Results as JSON that any parser reads."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

@@ -1,13 +1,11 @@
 """The report as lines of text. The verdict comes last, where a terminal leaves it in view."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from bnfold.report.data import Report
 from bnfold.report.text import listing, printable
 
-Line = tuple[str, str]
+type Line = tuple[str, str]
 """Text, and the Rich style in which a terminal shows it."""
 
 _WIDEST_COLUMN = 72
@@ -61,7 +59,7 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]], style: str = 
     table = [[printable(cell) for cell in row] for row in (headings, *rows)]
     widths = [max(len(cell) for cell in column if len(cell) <= _WIDEST_COLUMN) for column in zip(*table, strict=True)]
     for number, row in enumerate(table):
-        yield "  ".join(map(str.ljust, row, widths)).rstrip(), style if number else "bold"
+        yield "  ".join(map(str.ljust, row, widths, strict=False)).rstrip(), style if number else "bold"
     yield "", ""
 
 

@@ -1,7 +1,5 @@
 """Names and paths as harmless text, and the phrases that the table and the page share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 _NAMES_SHOWN = 4

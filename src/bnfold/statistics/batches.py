@@ -1,7 +1,5 @@
 """Batches of a model's inputs, regrouped and sampled within a memory budget."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise

@@ -1,10 +1,8 @@
 """What recalibration needs of a framework."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -13,9 +11,8 @@ from bnfold.graph import Array, Graph
 from bnfold.statistics.batches import Batch
 from bnfold.statistics.moments import Moments
 
-T = TypeVar("T")
 _TINY = 1e-30
-Visit = Callable[[str, Moments], None]
+type Visit = Callable[[str, Moments], None]
 """Told of a batch norm's input just before the layer is applied, and free to store new statistics in it."""
 
 
@@ -94,7 +91,7 @@ class Calibrator(Protocol):
     def run(self, batches: Sequence[Batch], visit: Visit) -> int:
         """Run at inference, the batches in step, so that a visit sees all. Returns the largest tensor's bytes."""
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """The value from each process that recalibrates the model together with this one, in order."""
 
     @property
@@ -110,5 +107,5 @@ class Alone:
 
     leads = True
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         return [value]

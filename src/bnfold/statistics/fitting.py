@@ -1,7 +1,5 @@
 """Fitting one epsilon to a model's outputs, in few runs of the model."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

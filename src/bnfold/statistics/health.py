@@ -1,7 +1,5 @@
 """What the stored statistics say about a model's training, alone and beside real samples."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

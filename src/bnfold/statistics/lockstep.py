@@ -3,8 +3,6 @@
 Each run waits at a batch norm in a thread of its own. Only one thread runs at a time.
 """
 
-from __future__ import annotations
-
 import contextvars
 import threading
 from collections.abc import Callable, Sequence

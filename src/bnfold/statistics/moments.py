@@ -1,7 +1,5 @@
 """Per-channel mean and variance that merge exactly, whatever the batches."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A trial run on a few rows: may they be regrouped, may they run in step, and what memory does a run take?"""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -55,7 +53,7 @@ def probe(calibrator: Calibrator, head: Sequence[Batch]) -> Packing:
 
 def _runs_in_step(calibrator: Calibrator, pair: Sequence[Batch], expected: dict[str, Moments]) -> bool:
     first, last = (batch.take(slice(1)) if batch.layout else batch for batch in (pair[0], pair[-1]))
-    if first.context == last.context and all(map(np.array_equal, first.arrays, last.arrays)):
+    if first.context == last.context and all(map(np.array_equal, first.arrays, last.arrays, strict=False)):
         return False  # Equal batches would not show that they were mixed.
     with suppress(Exception):
         return _agree(measure(calibrator, [pair])[0], expected, _SAME_ROUNDING)

@@ -1,7 +1,5 @@
 """How fast a moving average forgets, for batch-norm statistics and for weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

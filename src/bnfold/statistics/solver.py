@@ -9,12 +9,9 @@ The error left is the product of the sample's error and that movement, so it fal
 have stopped moving gets just what the pass measured, so a pass for each level of depth is always enough.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import TypeVar
 
 import numpy as np
 
@@ -26,8 +23,7 @@ from bnfold.statistics.calibrator import Calibrator, Stored
 from bnfold.statistics.moments import Moments
 from bnfold.statistics.source import Source
 
-T = TypeVar("T")
-Watch = Callable[[str, int, int | None], None]
+type Watch = Callable[[str, int, int | None], None]
 """Told the current step, how much of it is done, and of how much if that is known."""
 
 EXACT, STREAMED = 1e-4, 1e-2
@@ -184,7 +180,7 @@ class Solver:
             _require_finite(name, self._start[name].holding(moments.mean, moments.variance))
         return total
 
-    def _together(self, work: Callable[[], T]) -> list[T]:
+    def _together[T](self, work: Callable[[], T]) -> list[T]:
         """Each process's result. If one fails they all do, so that none is left waiting."""
         try:
             result = work()

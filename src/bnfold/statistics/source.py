@@ -1,7 +1,5 @@
 """The user's data, made readable as often as recalibration needs."""
 
-from __future__ import annotations
-
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator

@@ -69,7 +69,7 @@ def test_training_the_result_leaves_the_original_alone(api):
     folded.compile("sgd", "mse")
     folded.train_on_batch(noise(model), np.ones((3, 2)))
     assert all(not np.array_equal(old, new) for old, new in zip(start, folded.get_weights(), strict=True))
-    assert all(map(np.array_equal, before, model.get_weights()))
+    assert all(map(np.array_equal, before, model.get_weights(), strict=True))
     assert nodes == [len(layer._inbound_nodes) for layer in model.layers]
 
 

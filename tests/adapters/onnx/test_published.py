@@ -61,7 +61,9 @@ def folded_by_hand(original, fault):
         kernel = kernel * scale.reshape((1, -1, 1, 1) if wrong_axis else (-1, 1, 1, 1))
         bias = (sum(biases) - mean) * (1 if fault == "unscaled bias" else scale) + beta
         conv.input[1:] = [f"{norm.output[0]} kernel", f"{norm.output[0]} bias"]
-        graph.initializer.extend(map(numpy_helper.from_array, (kernel.astype("f"), bias.astype("f")), conv.input[1:]))
+        graph.initializer.extend(
+            map(numpy_helper.from_array, (kernel.astype("f"), bias.astype("f")), conv.input[1:], strict=True)
+        )
         norm.CopyFrom(onnx.helper.make_node("Identity", norm.input[:1], norm.output))
     return model
 

@@ -14,6 +14,8 @@ import torch
 import transformers
 from timm.layers import BatchNormAct2d
 from torch import nn
+from torch.jit._script import script  # Public only in older PyTorch.
+from torch.jit._trace import trace
 from torch.overrides import TorchFunctionMode
 
 import bnfold
@@ -61,8 +63,8 @@ def in_onnx_runtime(model):
 USES = {
     "deepcopy": copy.deepcopy,
     "save": pickled,
-    "script": torch.jit.script,
-    "trace": lambda model: torch.jit.trace(model, image()),
+    "script": script,
+    "trace": lambda model: trace(model, image()),
     "fx": torch.fx.symbolic_trace,
     "compile": lambda model: torch.compile(model, backend="aot_eager", fullgraph=True),
     "export": lambda model: torch.export.export(model, (image(),)).module(),
@@ -235,7 +237,7 @@ def with_closure():
         (conv, [torch.zeros(1, 5, 6, 6)], {}, "Conv2d raised RuntimeError"),
         (conv, [torch.zeros(1, 4, 6, 6)], {"outputs": ["y"]}, "outputs= does not apply"),
         (lambda: nn.LazyConv2d(4, 3), [torch.zeros(1, 4, 6, 6)], {}, "without values"),
-        (lambda: torch.jit.script(conv()), [torch.zeros(1, 4, 6, 6)], {}, "that it came from"),
+        (lambda: script(conv()), [torch.zeros(1, 4, 6, 6)], {}, "that it came from"),
         (lambda: torch.compile(conv()), [torch.zeros(1, 4, 6, 6)], {}, "that it came from"),
         (uncopyable, [torch.zeros(1)], {}, "cannot be copied"),
         (with_closure, [torch.zeros(2, 4, 6, 6)], {}, r"model\.eval\(\)"),

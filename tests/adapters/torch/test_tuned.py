@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.jit._script import script
 from torch.nn import functional as F
 
 import bnfold
@@ -14,9 +15,6 @@ from bnfold import tuning
 from bnfold.adapters.protocol import Request
 from bnfold.adapters.torch import open_model
 from bnfold.adapters.torch.tuned.program import PackedConv
-
-TRACED = "oneDNN Graph"
-PACKED = ["packed", TRACED]
 
 
 def unit(*after, size=3, **options):
@@ -34,15 +32,6 @@ class Block(nn.Module):
 
     def forward(self, x):
         return self.body(self, x)
-
-
-class Called(nn.Module):
-    def __init__(self, block):
-        super().__init__()
-        self.block = block
-
-    def forward(self, x):
-        return self.block(x)
 
 
 def residual(self, x):
@@ -138,7 +127,7 @@ BODIES = (
 MODELS = {body.__name__: stacked(body) for body in BODIES} | {"hooked": hooked, "activations": activations}
 
 
-def variant(make, name, size=10):
+def variant(make, name="packed", size=10):
     torch.manual_seed(0)
     model, x = make().eval(), torch.randn(2, 8, size, size)
     subject = open_model(bnfold.fold(model, x)[0], Request())
@@ -155,7 +144,7 @@ def assert_same(model, tuned, shapes=((2, 8, 10, 10), (1, 8, 7, 13), (5, 8, 24, 
         assert torch.equal(given, x)
 
 
-@pytest.mark.parametrize("name", ["channels last", *PACKED])
+@pytest.mark.parametrize("name", ["channels last", "packed"])
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def test_a_variant_is_right_on_other_sizes(make, name):
     model, tuned = variant(make, name)
@@ -164,20 +153,19 @@ def test_a_variant_is_right_on_other_sizes(make, name):
 
 
 def test_an_add_that_broadcasts_only_on_other_sizes_is_right():
-    assert_same(*variant(stacked(gate), "packed", size=1))
+    assert_same(*variant(stacked(gate), size=1))
 
 
 def test_a_residual_block_becomes_two_kernels():
-    steps = variant(stacked(residual), "packed")[1][1].forward.steps
+    steps = variant(stacked(residual))[1][1].forward.steps
     assert [(type(step.function), step.function.activation.name, len(step.inputs)) for step in steps] == [
         (PackedConv, "relu", 1),
         (PackedConv, "relu", 2),
     ]
 
 
-@pytest.mark.parametrize("name", PACKED)
-def test_a_packed_model_copies_pickles_exports_and_converts(name):
-    model, tuned = variant(stacked(projected), name)
+def test_a_packed_model_copies_pickles_exports_and_converts():
+    model, tuned = variant(stacked(projected))
     assert_same(model, tuned)
     file, x = io.BytesIO(), torch.randn(2, 8, 10, 10)
     torch.save(tuned, file)
@@ -188,26 +176,23 @@ def test_a_packed_model_copies_pickles_exports_and_converts(name):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-@pytest.mark.parametrize("name", PACKED)
-def test_a_packed_model_follows_new_weights(assign, name):
-    model, tuned = variant(stacked(projected), name)
+def test_a_packed_model_follows_new_weights(assign):
+    model, tuned = variant(stacked(projected))
     assert_same(model, tuned)
     other = stacked(projected)().eval()
     tuned.load_state_dict(bnfold.fold(other, torch.randn(2, 8, 10, 10))[0].state_dict(), assign=assign)
     assert_same(other, tuned)
 
 
-@pytest.mark.parametrize("name", PACKED)
-def test_a_packed_model_runs_a_hook_that_is_added_later(name):
-    model, tuned = variant(stacked(projected), name)
+def test_a_packed_model_runs_a_hook_that_is_added_later():
+    model, tuned = variant(stacked(projected))
     for each in (model, tuned):
         each[1].b[1].register_forward_hook(lambda _, __, result: result * 2)
     assert_same(model, tuned)
 
 
-@pytest.mark.parametrize("name", PACKED)
-def test_a_packed_model_runs_a_layer_that_is_swapped_in_or_added_later(name):
-    model, tuned = variant(stacked(projected), name)
+def test_a_packed_model_runs_a_layer_that_is_swapped_in_or_added_later():
+    model, tuned = variant(stacked(projected))
     model[1].relu = tuned[1].relu = nn.Tanh()
     assert_same(model, tuned)
     for each in (model, tuned):
@@ -215,25 +200,22 @@ def test_a_packed_model_runs_a_layer_that_is_swapped_in_or_added_later(name):
     assert_same(model, tuned)
 
 
-@pytest.mark.parametrize("name", PACKED)
-def test_a_packed_model_runs_when_loaded_in_inference_mode(name):
-    model, tuned = variant(stacked(projected), name)
+def test_a_packed_model_runs_when_loaded_in_inference_mode():
+    model, tuned = variant(stacked(projected))
     with torch.inference_mode():
         assert_same(model, copy.deepcopy(tuned))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("name", PACKED)
-def test_a_packed_model_scripts_and_stays_packed(name):
-    model, tuned = variant(activations, name)
-    assert_same(model, torch.jit.script(copy.deepcopy(tuned)))
-    assert_same(model, torch.jit.script(tuned))
+def test_a_packed_model_scripts_and_stays_packed():
+    model, tuned = variant(activations)
+    assert_same(model, script(copy.deepcopy(tuned)))
+    assert_same(model, script(tuned))
     assert isinstance(tuned[0].forward.steps[0].function, PackedConv)
 
 
-@pytest.mark.parametrize("name", PACKED)
-def test_a_packed_model_gives_input_gradients_and_refuses_training(name):
-    model, tuned = variant(stacked(residual), name)
+def test_a_packed_model_gives_input_gradients_and_refuses_training():
+    model, tuned = variant(stacked(residual))
     x = torch.randn(1, 8, 6, 6, requires_grad=True)
     torch.testing.assert_close(
         *(torch.autograd.grad(each(x).sum(), x)[0] for each in (tuned, model)), rtol=1e-3, atol=1e-4
@@ -247,25 +229,9 @@ def test_a_packed_model_gives_input_gradients_and_refuses_training(name):
         tuned.train()(x.detach())
 
 
-def ops_run(model, x):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        model(x)
-    return " ".join(event.name for event in profile.events())
-
-
-def test_a_trace_serves_the_examples_shape_and_packed_convs_the_others():
-    tuned = variant(stacked(residual), TRACED)[1]
-    assert not torch.jit.onednn_fusion_enabled()
-    for layout in (torch.contiguous_format, torch.channels_last):
-        ops = ops_run(tuned, torch.randn(2, 8, 10, 10).to(memory_format=layout))
-        assert "aten::conv" not in ops and "_convolution_pointwise" not in ops
-    assert "_convolution_pointwise" in ops_run(tuned, torch.randn(3, 8, 10, 10))
-    assert "_convolution_pointwise" in ops_run(copy.deepcopy(tuned), torch.randn(2, 8, 10, 10))
-
-
 @pytest.mark.parametrize("body", [residual, projected, add_into_the_other_term, added_to_the_argument])
-def test_a_trace_overwrites_neither_its_argument_nor_an_earlier_result(body):
-    model, tuned = variant(lambda: Called(Block(body)), TRACED)
+def test_a_packed_model_overwrites_neither_its_argument_nor_an_earlier_result(body):
+    model, tuned = variant(lambda: nn.Sequential(Block(body)))
     inputs = [torch.randn(2, 8, 10, 10).to(memory_format=torch.channels_last) for _ in range(3)]
     given = [x.clone() for x in inputs]
     with torch.inference_mode():
@@ -273,52 +239,14 @@ def test_a_trace_overwrites_neither_its_argument_nor_an_earlier_result(body):
     torch.testing.assert_close(given, inputs, rtol=0, atol=0)
 
 
-def crashes_onednn_graph(self, x):
-    return F.silu(self.b(x)) + self.c(x)
+def test_a_stored_program_without_steps_runs_its_block():
+    model, tuned = variant(stacked(residual))
+    vars(tuned.forward).update(steps=(), trace=None)
+    assert_same(model, copy.deepcopy(tuned))
 
 
-def is_refused_by_onednn_graph(self, x):
-    return self.c(F.max_pool2d(self.a(x), 1))
-
-
-class Forked(nn.ModuleList):
-    def forward(self, x):
-        for block in self:
-            x = block(x if x.std() > 0 else -x)
-        return x
-
-
-def test_blocks_that_onednn_graph_cannot_take_stay_packed():
-    bodies = is_refused_by_onednn_graph, term_read_by_a_later_fusion, residual, crashes_onednn_graph
-    model, tuned = variant(lambda: Forked(map(Block, bodies)), TRACED)
-    assert tuned[2].forward.trace
-    assert_same(model, tuned)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda block: block[3].weight.detach().mul_(2),
-        lambda block: setattr(block[3], "bias", nn.Parameter(torch.ones(8))),
-        lambda block: setattr(block[3].bias, "data", torch.ones(8)),
-        lambda block: setattr(block[1], "padding", 0),
-        lambda block: block[2].train(),
-        lambda block: block.append(nn.Tanh()),
-    ],
-    ids=["weight", "parameter", "data", "setting", "mode", "layer"],
-)
-def test_a_trace_gives_way_when_anything_that_it_baked_in_changes(change):
-    layers = unit(nn.ReLU()), nn.MaxPool2d(3, 1, 1), nn.Dropout(1.0), nn.Conv2d(8, 8, 1)
-    model, tuned = variant(lambda: Called(nn.Sequential(*layers)), TRACED)
-    assert tuned.block.forward.trace
-    change(model.block)
-    change(tuned.block)
-    assert_same(model, tuned)
-
-
-@pytest.mark.parametrize("name", PACKED)
-def test_a_packed_model_runs_a_global_hook(name):
-    model, tuned = variant(stacked(projected), name)
+def test_a_packed_model_runs_a_global_hook():
+    model, tuned = variant(stacked(projected))
     with nn.modules.module.register_module_forward_hook(lambda layer, _, y: y * 2 if type(layer) is nn.ReLU else y):
         assert_same(model, tuned)
 
@@ -335,6 +263,6 @@ def test_tune_reports_each_candidate_and_keeps_to_its_budget(monkeypatch):
     monkeypatch.setattr(tuning, "BUDGET_SECONDS", 0)
     model = stacked(residual)().eval()
     tuned, report = bnfold.fold(model, torch.randn(1, 8, 10, 10), tune=True)
-    assert [trial.speedup is not None for trial in report.trials] == [True, True, True, False, False]
+    assert [trial.speedup is not None for trial in report.trials] == [True, True, True, False]
     assert "budget" in report.trials[-1].outcome
     assert_same(model, tuned)

@@ -1,8 +1,16 @@
 """A fold holds for flags, sizes, data and methods that the example did not use; or the batch norm stays."""
 
+import builtins
+import sys
+from collections import ChainMap, UserDict, deque
+from dataclasses import make_dataclass
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.jit._script import script
 
 import bnfold
 from tests.adapters.torch.parts import assert_same, conv, fold, image, net, norm
@@ -63,6 +71,30 @@ def test_a_flag_that_the_example_left_off_still_works(body):
     model = with_flag(body)
     folded, x = fold(model, kept=1), image()
     assert_same(model(x, True), folded(x, True))
+
+
+HOLDERS = {
+    "deque": (lambda layer: deque([layer]), "self.held[0]"),
+    "deque's method": (lambda layer: deque([layer]), "self.held.copy()[0]"),
+    "UserDict": (lambda layer: UserDict(f=layer), "self.held['f']"),
+    "ChainMap": (lambda layer: ChainMap({"f": layer}), "self.held['f']"),
+    "UserDict's method": (lambda layer: UserDict(f=layer), "self.held.get('f')"),
+    "nested": (lambda layer: deque([SimpleNamespace(f=[layer])]), "self.held[0].f[0]"),
+    "slots": (lambda layer: deque([make_dataclass("Holder", ["f"], slots=True)(layer)]), "self.held[0].f"),
+    "method": (lambda layer: deque([layer.forward]), "self.held[0]"),
+    "weight": (lambda layer: deque([layer.weight]), "(lambda x: F.conv2d(x, self.held[0]))"),
+    "array": (lambda layer: np.array([layer]), "self.held[0]"),
+}
+if sys.version_info >= (3, 15):
+    HOLDERS["frozendict"] = (lambda layer: builtins.frozendict(f=layer), "self.held['f']")
+    HOLDERS["frozendict's values"] = (lambda layer: builtins.frozendict(f=layer), "[*self.held.values()][0]")
+
+
+@pytest.mark.parametrize(("hold", "fetch"), HOLDERS.values(), ids=HOLDERS)
+def test_a_layer_that_any_container_holds_keeps_its_result(hold, fetch):
+    model, x = with_flag(f"return {fetch}(x) if flag else self.bn(self.conv(x))"), image()
+    model.held = hold(model.conv)
+    assert_same(model(x, True), bnfold.fold(model, x)[0](x, True))
 
 
 SAFE = {
@@ -198,7 +230,7 @@ def test_a_branch_whose_size_is_read_is_not_merged_away():
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_scripted_part_is_opaque():
-    fold(nn.Sequential(conv(), norm(), torch.jit.script(nn.Sequential(conv(), nn.Tanh())), conv(), norm()))
+    fold(nn.Sequential(conv(), norm(), script(nn.Sequential(conv(), nn.Tanh())), conv(), norm()))
 
 
 @pytest.mark.parametrize(

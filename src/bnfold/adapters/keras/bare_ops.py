@@ -1,7 +1,5 @@
 """Ops applied straight to symbolic tensors: `keras.ops` calls in Keras 3, TensorFlow calls in tf_keras."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from typing import Any

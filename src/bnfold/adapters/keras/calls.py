@@ -1,7 +1,5 @@
 """A Keras model as the calls that it makes: its layers' nodes, nested models and bare ops included."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +12,7 @@ from bnfold.adapters.keras.library import Library, dtype_of, is_stock
 from bnfold.adapters.keras.masks import makes_mask, passes_mask
 from bnfold.graph import Clamp, Refusal
 
-Sizes = tuple[int | None, ...]
+type Sizes = tuple[int | None, ...]
 
 
 @dataclass(eq=False)

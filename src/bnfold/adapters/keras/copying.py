@@ -4,8 +4,6 @@ A layer is copied attribute by attribute, not through its config. That needs no 
 what a config leaves out (adapted statistics, vocabularies, tied weights), and draws no random weights to overwrite.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What can be known of the user's own classes: which act as a stock layer, and which let their parts be replaced."""
 
-from __future__ import annotations
-
 import dis
 import inspect
 import itertools

@@ -1,7 +1,5 @@
 """Loading and saving .keras, .h5 and .hdf5 files, each with the Keras that wrote it."""
 
-from __future__ import annotations
-
 import io
 import json
 import tempfile

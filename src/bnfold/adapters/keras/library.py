@@ -1,7 +1,5 @@
 """Where Keras 3 and tf_keras differ, so that the rest of the adapter is written once."""
 
-from __future__ import annotations
-
 import importlib
 import re
 import sys

@@ -1,7 +1,5 @@
 """The steps that must stay as they are, because Keras could not run or load a model without them in the same way."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

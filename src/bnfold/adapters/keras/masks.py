@@ -1,7 +1,5 @@
 """What a layer may do with a Keras mask."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Batch norms and the other layers that apply a per-channel affine map."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras

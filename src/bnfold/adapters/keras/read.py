@@ -1,7 +1,5 @@
 """A model's steps as the planner's graph."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from bnfold.adapters.binding import no_such

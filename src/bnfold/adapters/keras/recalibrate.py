@@ -3,8 +3,6 @@
 New statistics are assigned only within a run, whose state is discarded, and at the very end.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math

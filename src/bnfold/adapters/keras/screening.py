@@ -1,7 +1,5 @@
 """What a file's config asks for, checked before Keras builds any of it."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass

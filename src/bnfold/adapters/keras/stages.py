@@ -1,7 +1,5 @@
 """The stages of one call: a layer may be several ops, such as a conv and its activation."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

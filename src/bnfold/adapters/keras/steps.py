@@ -1,7 +1,5 @@
 """A model's calls laid out flat, as steps that can each be read as an op and run on their own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any

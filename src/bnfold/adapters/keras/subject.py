@@ -1,7 +1,5 @@
 """One Keras model, opened for reading, rewriting and running."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -160,7 +158,7 @@ class KerasSubject:
                 if not faithful:
                     real = self._library.tree.flatten(self._call(self._argument(sample)))
                     stepped, outputs = outputs, [self._library.to_numpy(each) for each in real if each is not None]
-                    faithful = bool(ends) and all(map(_vary_alike, stepped, outputs))
+                    faithful = bool(ends) and all(map(_vary_alike, stepped, outputs, strict=False))
             named = dict(zip(self._output_names(len(outputs)), outputs, strict=True))
             return Result(named, {tap: values[tap.source] for tap in taps if tap.source in values})
 

@@ -1,7 +1,5 @@
 """Layers with a kernel, as linear ops, and how each stores new weights."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

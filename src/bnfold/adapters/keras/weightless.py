@@ -1,7 +1,5 @@
 """Stock layers with no kernel: activations, pooling, merging and reshaping."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

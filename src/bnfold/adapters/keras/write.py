@@ -1,7 +1,5 @@
 """Edits, applied by copying each layer and replaying the calls. The same code serves Keras 3 and tf_keras."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator

@@ -3,8 +3,6 @@
 Shapes that a file declares for inner values are often stale, so they count only where inference finds no rank.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

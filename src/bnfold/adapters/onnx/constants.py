@@ -1,7 +1,5 @@
 """Evaluating the ops with which exporters derive weights and sizes. Any other op's result counts as unknown."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

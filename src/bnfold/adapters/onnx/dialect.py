@@ -1,7 +1,5 @@
 """Restating a model in terms that ONNX Runtime accepts. Only the copy that is run changes, never a result."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Batch norms, arithmetic and activations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import ml_dtypes

@@ -1,7 +1,5 @@
 """Reading and writing .onnx files and their external data."""
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import os

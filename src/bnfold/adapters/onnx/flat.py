@@ -1,7 +1,5 @@
 """The working form of a model: functions inlined, every value's name unique, heavy data detached; and the way back."""
 
-from __future__ import annotations
-
 import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -139,7 +137,7 @@ class Flat:
         protos.replace_all(model.functions, (f for f in model.functions if function_key(f) not in emptied))
 
 
-FunctionKey = tuple[str, str, str]
+type FunctionKey = tuple[str, str, str]
 
 
 def function_key(function: FunctionProto) -> FunctionKey:

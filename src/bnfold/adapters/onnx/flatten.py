@@ -1,7 +1,5 @@
 """Making a model's working form, and refusing one whose wiring is broken or whose size is past the limits."""
 
-from __future__ import annotations
-
 import graphlib
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The types of one node's results: onnx's inference, corrected where ONNX Runtime computes another shape."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

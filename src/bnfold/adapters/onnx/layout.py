@@ -1,7 +1,5 @@
 """Ops that move, pick, pool or pad values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 import numpy as np

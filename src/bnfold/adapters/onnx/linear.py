@@ -1,7 +1,5 @@
 """Ops with a kernel: how each stores it, and how that maps to the planner's view and back."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable

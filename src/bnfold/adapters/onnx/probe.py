@@ -1,7 +1,5 @@
 """Finding the planner's tensors in a model, and running the nodes between some of them on their own."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property

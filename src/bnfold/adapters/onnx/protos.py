@@ -1,7 +1,5 @@
 """Walking ONNX's protobuf messages. Only nesting is recursed into, and `limits.NESTING_DEPTH` bounds it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Translating an analysed model into the planner's graph, with its subgraphs laid out flat."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise

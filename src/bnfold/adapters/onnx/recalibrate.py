@@ -1,7 +1,5 @@
 """Recalibrating an ONNX model: ONNX Runtime runs the nodes between its batch norms."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

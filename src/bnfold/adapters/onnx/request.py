@@ -1,7 +1,5 @@
 """Changing a model as the user asks before it is read: pinned inputs, other outputs, and branches that this settles."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

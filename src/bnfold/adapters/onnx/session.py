@@ -1,7 +1,5 @@
 """Running nodes in ONNX Runtime, without ever serialising their heavy weights."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import zlib

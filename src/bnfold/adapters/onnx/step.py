@@ -1,7 +1,5 @@
 """One node, with what is known of its inputs, and the same view of its parameters in every opset."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

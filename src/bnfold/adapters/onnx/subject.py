@@ -1,7 +1,5 @@
 """An ONNX model as the core sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any

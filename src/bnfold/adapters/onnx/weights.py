@@ -3,8 +3,6 @@
 A stub is a tensor marked as external. Its location names a data file or, after a "#", something in memory.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Where the window of a conv or pool lies on its input. `taps` are the kernel's spatial sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from bnfold.adapters.onnx.step import Step

@@ -3,8 +3,6 @@
 A message is a run of fields. Each has a key of its number and wire type, then a value, or a size and that many bytes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO

@@ -1,7 +1,5 @@
 """Applying the planner's edits to a copy of a model's working form."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """TensorFlow graphs: frozen, or with the variables of a checkpoint, a SavedModel or a Session."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The values of a graph's variables, read from a checkpoint without running the graph's own saver."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which tensors are constants, and their values. NumPy computes them on demand, so reading a graph runs no op of it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Making a graph fit to run for a check: nothing in it reaches outside the process, and its noise is repeatable."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Collection, Container, Sequence

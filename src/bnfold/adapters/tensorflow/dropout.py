@@ -1,7 +1,5 @@
 """Dropout, which TensorFlow spells out as arithmetic on uniform noise."""
 
-from __future__ import annotations
-
 from bnfold.adapters.tensorflow.constants import IDENTITIES, Constants
 from bnfold.adapters.tensorflow.inputs import inputs_behind
 from bnfold.adapters.tensorflow.operations import Operation, Operations, Ref

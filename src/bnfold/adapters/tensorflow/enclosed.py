@@ -1,7 +1,5 @@
 """Batch norms in loops and in branches that are chosen at run time. They are never folded, only listed."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator
 
 from bnfold.adapters.tensorflow import norms

@@ -1,7 +1,5 @@
 """Frozen graphs, checkpoints and SavedModels on disk. They are parsed as data: loading runs none of their ops."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import replace
@@ -91,7 +89,7 @@ def _parse(path: Path, kind: Any) -> Any:
         if path.suffix.lower() == ".pbtxt" or kind is CheckpointState:
             return text_format.Parse(data.decode(json.detect_encoding(data)), kind())
         return kind.FromString(data)
-    except (message.DecodeError, text_format.Error, UnicodeError, RecursionError):
+    except message.DecodeError, text_format.Error, UnicodeError, RecursionError:
         return None
 
 

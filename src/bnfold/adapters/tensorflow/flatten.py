@@ -1,7 +1,5 @@
 """One pass that leaves a graph as it runs at inference: variables frozen, calls inlined, settled branches gone."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """From a model as it was given to the frozen graph of its inference pass."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """A graph's library of functions, and graphs built from operations."""
 
-from __future__ import annotations
-
 import graphlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace

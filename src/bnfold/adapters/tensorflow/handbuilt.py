@@ -4,8 +4,6 @@ A run of ops is expanded into a polynomial in its input `x`, its constants, and 
 It is a batch norm if that polynomial is `x * r * gamma - mean * r * gamma + beta`, where gamma and beta may be missing.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,10 +20,10 @@ ARITHMETIC = ADDS | {"Sub", "Mul", "RealDiv", "Div"}
 _DEEPEST_CONSTANT = 5
 _MOST_TERMS = 3
 
-Symbol = tuple[str, Ref]
+type Symbol = tuple[str, Ref]
 """("x", the input), ("r", the variance plus epsilon) or ("vector", any other constant)."""
-Monomial = frozenset[tuple[Symbol, int]]
-Polynomial = dict[Monomial, int]
+type Monomial = frozenset[tuple[Symbol, int]]
+type Polynomial = dict[Monomial, int]
 
 
 @dataclass(frozen=True)

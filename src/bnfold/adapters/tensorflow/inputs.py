@@ -1,7 +1,5 @@
 """A graph's placeholders."""
 
-from __future__ import annotations
-
 from bnfold.adapters.protocol import Input
 from bnfold.adapters.tensorflow.functions import Library
 from bnfold.adapters.tensorflow.operations import (

@@ -1,7 +1,5 @@
 """Convolutions and matrix products, and the one view of their kernels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

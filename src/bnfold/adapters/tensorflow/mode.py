@@ -1,7 +1,5 @@
 """Finding the input that switches between training and inference, from what each of its values leaves running."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 

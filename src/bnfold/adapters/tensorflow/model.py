@@ -1,7 +1,5 @@
 """A graph with whatever is kept beside it: the values of its variables, its signatures and its assets."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,7 +71,7 @@ def _current_values(session: Any) -> dict[str, Array]:
         names = pending.pop()
         try:
             values.update(session.run({name: reads[name] for name in names}))
-        except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+        except tf.errors.FailedPreconditionError, tf.errors.NotFoundError:
             if half := len(names) // 2:
                 pending += [names[:half], names[half:]]
         except RuntimeError as error:

@@ -1,7 +1,5 @@
 """The names that users know their layers by. A layer that a graph runs in several places has one name."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence

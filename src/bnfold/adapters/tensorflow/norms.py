@@ -1,7 +1,5 @@
 """TensorFlow's own batch-norm ops, and the signs of one that is spelled out."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from bnfold.adapters.tensorflow.constants import IDENTITIES, Constants

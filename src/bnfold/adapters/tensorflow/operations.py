@@ -1,7 +1,5 @@
 """TensorFlow's nodes as small immutable records, which share their weights with the protobuf that they came from."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -72,7 +70,7 @@ class Operation:
         return getattr(value, _FIELDS.get(type_name, type_name))
 
 
-Operations = Mapping[str, Operation]
+type Operations = Mapping[str, Operation]
 
 
 def definition(kind: str) -> Any:

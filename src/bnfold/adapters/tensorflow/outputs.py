@@ -1,7 +1,5 @@
 """Which tensors are a graph's outputs, where neither the user nor a signature says."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 

@@ -1,7 +1,5 @@
 """From a frozen graph to the planner's."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

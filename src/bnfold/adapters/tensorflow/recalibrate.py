@@ -1,7 +1,5 @@
 """Recalibrating a TensorFlow graph: sessions run the frozen operations between its batch norms."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """A tensor keeps its name exactly if it keeps its value, so that fetching by an old name is right or fails."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from bnfold.adapters.tensorflow.operations import Names, Operation, Operations, Ref

@@ -1,7 +1,5 @@
 """Running graphs in sessions of their own."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -34,7 +32,7 @@ from bnfold.adapters.tensorflow.variables import VARIABLES
 from bnfold.errors import CannotRun, InputError
 from bnfold.graph import Array
 
-Run = Callable[[Mapping[str, Array]], list[Array]]
+type Run = Callable[[Mapping[str, Array]], list[Array]]
 """From the values of input nodes, by name, to those of the tensors that were asked for."""
 _Session = Callable[[list[str], Mapping[str, Any]], Any]
 """Takes the names of what to fetch, and the values to feed by node name."""

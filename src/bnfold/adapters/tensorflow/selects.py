@@ -1,7 +1,5 @@
 """A SelectV2 broadcasts its choice to the size of the other side, even when the choice is settled."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 

@@ -1,7 +1,5 @@
 """The shape and dtype of every tensor, by TensorFlow's own inference. It also validates the graph."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """A SavedModel's signatures: the public names of its inputs and outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -13,7 +11,7 @@ from bnfold.adapters.tensorflow.operations import Operations, Ref
 from bnfold.adapters.tensorflow.shapes import Spec
 from bnfold.errors import InputError
 
-Side = Literal["inputs", "outputs"]
+type Side = Literal["inputs", "outputs"]
 
 
 def _parts(info: Any) -> list[Ref]:

@@ -1,7 +1,5 @@
 """One operation with what is known around it, as the translators see it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """One opened TensorFlow model."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress

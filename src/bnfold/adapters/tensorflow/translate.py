@@ -1,7 +1,5 @@
 """What each of TensorFlow's ops is to the planner. Whatever is not here is opaque."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Turning the users of a variable into users of a constant, in the graph and in the functions that it calls."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 

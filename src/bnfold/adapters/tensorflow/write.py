@@ -1,7 +1,5 @@
 """Applying the planner's edits to a frozen graph, with ops that every TensorFlow since 1.0 has."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """PyTorch: record real calls, prove from the bytecode what other calls can do, and return a copy of the same class."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

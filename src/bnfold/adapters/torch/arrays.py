@@ -1,7 +1,5 @@
 """Tensors as NumPy arrays and back, and the nested structures that hold them."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Iterator, Mapping

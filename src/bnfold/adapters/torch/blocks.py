@@ -1,7 +1,5 @@
 """Finding the blocks that, with their branches merged, are only a chain of layers, so that their adds need not run."""
 
-from __future__ import annotations
-
 from bnfold.adapters.torch.editable import is_idle
 from bnfold.adapters.torch.read import Reader
 from bnfold.adapters.torch.recording import Call, Op, Value

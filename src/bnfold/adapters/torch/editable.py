@@ -1,7 +1,5 @@
 """What can be edited. The model's own code stays as it is, so an edit is a new attribute or a replaced module."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

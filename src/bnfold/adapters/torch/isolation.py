@@ -1,7 +1,5 @@
 """Copying a module, and running it so that nothing is left changed."""
 
-from __future__ import annotations
-
 import copy
 import random
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """What both the recorder and the explorer must know of stock layers, ops and hooks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +17,7 @@ TENSOR_QUERIES = frozenset(("size", "dim", "ndimension", "numel", "is_floating_p
 SHAPED_LIKE = frozenset(("view_as", "reshape_as", "expand_as", "type_as"))
 """Methods that read no values from their argument."""
 
-Hooks = list[tuple[Callable[..., Any], bool]]
+type Hooks = list[tuple[Callable[..., Any], bool]]
 
 
 def is_recurrent(module: nn.Module) -> bool:

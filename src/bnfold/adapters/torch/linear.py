@@ -1,7 +1,5 @@
 """Convs, dense layers and the input side of recurrent layers, in the graph's one view of a kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Ops that work in place. The graph has values, not memory, so it holds only where nobody can tell the difference."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from bnfold.adapters.torch.proof import Proof

@@ -6,8 +6,6 @@ they get nothing else in its place. Any call that enters a region of sealed tens
 again, or a part of it, for which the edits were planned. Every other tensor is pinned to its value.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """From recordings and their proof to the graph."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 from collections.abc import Hashable, Sequence

@@ -1,14 +1,12 @@
 """Recalibrating a module: its own code runs, and each call of the batch-norm op is met on the way in."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +27,6 @@ from bnfold.statistics.calibrator import Job, Stored, Visit
 from bnfold.statistics.lockstep import in_step
 from bnfold.statistics.moments import Moments, merged
 
-T = TypeVar("T")
 _RUNNING_MEAN_AT = {nn.functional.batch_norm: 1, torch.batch_norm: 3}
 _CPU_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 24
 
@@ -142,7 +139,7 @@ class TorchCalibrator:
                 ) from error
         return meeting.largest
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         if not self._together:
             return [value]
         values = [value] * distributed.get_world_size()

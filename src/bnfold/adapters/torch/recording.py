@@ -1,7 +1,5 @@
 """Recording one real call: every op on the data, whichever module made it."""
 
-from __future__ import annotations
-
 import sys
 import weakref
 from collections import Counter

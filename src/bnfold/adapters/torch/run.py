@@ -1,7 +1,5 @@
 """Running a model with some inner tensors observed, and running one region of it alone."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -19,7 +17,7 @@ from bnfold.adapters.torch.translate import arguments_of
 from bnfold.errors import CannotRun
 from bnfold.graph import Array, Edits, Node, Opaque, Tensor
 
-Spots = Mapping[tuple[str, bool], Mapping[int, list[tuple[Tensor, Call]]]]
+type Spots = Mapping[tuple[str, bool], Mapping[int, list[tuple[Tensor, Call]]]]
 """By module and side (true for the result), then by the number of the call."""
 
 

@@ -1,7 +1,5 @@
 """Which sizes are facts. A recorded size is one only if weights or literals force it; the rest stay unknown."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from bnfold import graph

@@ -1,7 +1,5 @@
 """The batch-norm op lays its result out afresh, and `view` takes only some layouts. So a stand-in may have to."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 
 from bnfold.adapters.torch.recording import Op, Value

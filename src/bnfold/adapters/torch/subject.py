@@ -1,7 +1,5 @@
 """One PyTorch module, as the core sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -133,16 +131,12 @@ class TorchSubject:
             subject.model, subject._altered = subject._private, self._altered
             return subject
 
-        def rearranged(change: Callable[[Reader], None], subject: TorchSubject | None = None) -> Subject:
-            subject = subject or copy()
+        def rearranged(change: Callable[[Reader], None]) -> Subject:
+            subject = copy()
             subject.read([sample])
             assert subject._reader is not None
             change(subject._reader)
             return subject
-
-        def traced() -> Subject:
-            subject = copy()
-            return rearranged(partial(tuned.traced, run=partial(subject.runner(), sample)), subject)
 
         def compiled() -> Subject:
             subject = copy()
@@ -151,5 +145,4 @@ class TorchSubject:
 
         yield Variant("channels last, activations in place", partial(rearranged, tuned.channels_last))
         yield Variant("packed oneDNN convs", partial(rearranged, tuned.packed))
-        yield Variant("oneDNN Graph", traced, compiles=True)
         yield Variant("torch.compile with freezing", compiled, compiles=True)

@@ -1,7 +1,5 @@
 """What each recorded op is to the planner. An op is translated only as far as that holds for other sizes too."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -34,8 +32,8 @@ class Split:
 
 
 Meaning = graph.Op | Weighted | Reshaping | Split
-Given = dict[str, Any]
-Rule = Callable[[Op, Given], Meaning | None]
+type Given = dict[str, Any]
+type Rule = Callable[[Op, Given], Meaning | None]
 _RULES: dict[str, tuple[Rule, list[str], set[str]]] = {}
 
 NORM_TENSORS = ("running_mean", "running_var", "weight", "bias")

@@ -1,7 +1,5 @@
 """Applying edits: a copy of the same class, with new weights and some modules replaced."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections import OrderedDict

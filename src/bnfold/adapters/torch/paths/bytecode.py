@@ -1,7 +1,5 @@
 """A function's instructions, decoded once. Bytecode serves where source would not: notebooks and `exec` keep none."""
 
-from __future__ import annotations
-
 import dis
 import functools
 import sys

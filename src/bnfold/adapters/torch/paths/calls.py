@@ -1,7 +1,5 @@
 """Following a call into whatever it runs: a function, a layer and its hooks, or one op."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Hashable
@@ -102,6 +100,7 @@ def _call_object(explorer: Explorer, item: Any, arguments: Items, keywords: Item
             explorer.entry.assigned.update(*(assigned_in(function.__code__) for function in functions))
     elif isinstance(type(item).__call__, FunctionType) and not is_primitive(type(item).__module__):
         return _call_object(explorer, item.__call__, arguments, keywords)
+    explorer.lose(Known(item))  # It may hold layers, as a container's own `get` does.
     explorer.entry.calls_unread_code |= any(item is caller for caller in library.CALLERS)
     return _call_unread(explorer, Known(item), arguments, keywords)
 

@@ -1,16 +1,16 @@
 """Exploring a model from each method that its user can call."""
 
-from __future__ import annotations
-
 import functools
+import gc
 import inspect
 import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from bnfold.adapters.torch.paths import objects
 from bnfold.adapters.torch.paths.bytecode import Place, is_primitive, names_in
@@ -22,6 +22,8 @@ from bnfold.adapters.torch.paths.values import ANYTHING, UNKNOWN, Closure, Items
 _ANY_KEYWORDS = Items((), UNKNOWN, ())
 _NO_FORWARD = (None, nn.Module.forward)
 _REFLECTION = frozenset(("getattr", "children", "named_children", "modules", "named_modules", "_modules"))
+_SHARED_OR_INERT = (type, ModuleType, FunctionType, FrameType, Tensor, str)
+"""A copy of the model shares these with the original, so they lead to none of its layers; or they hold nothing."""
 
 
 def explore(root: nn.Module, recorded: Mapping[Hashable, int]) -> Facts:
@@ -146,5 +148,23 @@ def _parts(explorer: Explorer, value: Known) -> Iterator[Value]:
         own = (*item._modules, *item._parameters, *item._buffers, *explorer.methods_of(item))
         reached = [name for name in own if name in names or (name in item._modules and names & _REFLECTION)]
         yield from (objects.attribute(explorer, value, name) for name in reached)
-    elif not isinstance(item, type):
-        yield from (Known(part) for part in getattr(item, "__dict__", {}).values() if isinstance(part, nn.Module))
+    else:
+        if value not in explorer.held:
+            explorer.held[value] = tuple(map(Known, _layers_held(item)))
+        yield from explorer.held[value]
+
+
+def _layers_held(holder: Any) -> Iterator[nn.Module | MethodType]:
+    """The modules and their methods inside any other object, such as a deque, without running its code."""
+    pending, seen = [holder], {id(holder)}
+    while pending:
+        item = pending.pop()
+        if isinstance(item.__self__ if type(item) is MethodType else item, nn.Module):
+            if item is not holder:
+                yield item
+        elif not isinstance(item, _SHARED_OR_INERT):
+            is_object_array = isinstance(item, np.ndarray) and item.dtype == object
+            held = list(item.flat) if is_object_array else gc.get_referents(item)
+            parts = {id(part): part for part in held if id(part) not in seen}
+            seen.update(parts)
+            pending += parts.values()

@@ -1,7 +1,5 @@
 """The state of one exploration, and the facts that it notes as it goes."""
 
-from __future__ import annotations
-
 import inspect
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -73,6 +71,7 @@ class Explorer:
         self.callee: Any = None
         self._escaped: set[Hashable] = set()
         self.results: dict[Hashable, Value] = {}
+        self.held: dict[Value, tuple[Value, ...]] = {}
 
     @property
     def place(self) -> Place:

@@ -1,7 +1,5 @@
 """What the exploration finds, in terms that a recording can be matched against."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field

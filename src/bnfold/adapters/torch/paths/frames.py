@@ -1,7 +1,5 @@
 """Running one function's bytecode on every path at once."""
 
-from __future__ import annotations
-
 import heapq
 import inspect
 from collections import Counter
@@ -20,7 +18,7 @@ if TYPE_CHECKING:
 _VISITS = 48
 """How often one instruction's state may grow before the function counts as unreadable."""
 
-Moment = tuple[tuple[int, ...], ...]
+type Moment = tuple[tuple[int, ...], ...]
 """The turn of each enclosing loop, then an instruction. Moments sort in the order in which they run."""
 
 
@@ -68,7 +66,6 @@ class Frame:
         self.instructions = decode(code, code.co_filename)
         self.stack: list[Value] = []
         self.variables = variables
-        self.keywords: tuple[str, ...] = ()
         self.index = self.history = 0
         self._returned: State | None = None
         self.cells = {name: variables.get(name, UNBOUND) for name in (*code.co_cellvars, *code.co_freevars)}

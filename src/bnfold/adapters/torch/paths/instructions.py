@@ -1,8 +1,8 @@
-"""What each instruction of CPython 3.11 to 3.14 does to a frame. A step returns true if it ends the block."""
-
-from __future__ import annotations
+"""What each instruction of CPython 3.14 and 3.15 does to a frame. A step returns true if it ends the block."""
 
 import builtins
+import dis
+import opcode
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -18,14 +18,15 @@ from bnfold.adapters.torch.paths.values import (
     Cursor,
     Items,
     Known,
-    Value,
 )
 
 if TYPE_CHECKING:
     from bnfold.adapters.torch.paths.frames import Frame
 
-Step = Callable[["Frame", Instruction], bool | None]
+type Step = Callable[[Frame, Instruction], bool | None]
 STEPS: dict[str, Step] = {}
+_ABOVE_ITERATOR = [UNBOUND] * dis.stack_effect(dis.opmap["GET_ITER"], 0)
+"""Python 3.15 keeps a loop's index on the stack, where `Cursor` holds its own."""
 
 
 def step(names: str) -> Callable[[Step], Step]:
@@ -36,7 +37,7 @@ def step(names: str) -> Callable[[Step], Step]:
     return register
 
 
-@step("NOP RESUME PRECALL EXTENDED_ARG COPY_FREE_VARS MAKE_CELL NOT_TAKEN TO_BOOL DELETE_FAST DELETE_DEREF")
+@step("NOP RESUME EXTENDED_ARG COPY_FREE_VARS MAKE_CELL NOT_TAKEN TO_BOOL DELETE_FAST DELETE_DEREF")
 def _nothing(frame: Frame, instruction: Instruction) -> None:
     pass
 
@@ -46,7 +47,7 @@ def _discard(frame: Frame, instruction: Instruction) -> None:
     frame.pop(-instruction.effect)
 
 
-@step("LOAD_ASSERTION_ERROR RETURN_GENERATOR PUSH_EXC_INFO IMPORT_FROM WITH_EXCEPT_START")
+@step("RETURN_GENERATOR PUSH_EXC_INFO IMPORT_FROM WITH_EXCEPT_START")
 def _push_unknown(frame: Frame, instruction: Instruction) -> None:
     frame.stack.append(UNKNOWN)
 
@@ -56,10 +57,10 @@ def _consume(frame: Frame, instruction: Instruction) -> None:
     frame.stack.append(frame.explorer.primitive(Known(instruction.name), frame.pop(1 - instruction.effect)))
 
 
-@step("BEFORE_WITH LOAD_SPECIAL")
+@step("LOAD_SPECIAL")
 def _enter(frame: Frame, instruction: Instruction) -> None:
     frame.explorer.lose(frame.stack.pop())
-    frame.stack += [objects.CONTEXT, UNKNOWN if instruction.name == "BEFORE_WITH" else UNBOUND]
+    frame.stack += [objects.CONTEXT, UNBOUND]
 
 
 @step("PUSH_NULL")
@@ -85,10 +86,10 @@ def _constant(frame: Frame, instruction: Instruction) -> None:
 
 @step("LOAD_COMMON_CONSTANT")
 def _common_constant(frame: Frame, instruction: Instruction) -> None:
-    frame.stack.append(frame.explorer.shared(vars(builtins).get(instruction.text.split()[-1].strip("'>"))))
+    frame.stack.append(Known(opcode._common_constants[instruction.number]))  # type: ignore[attr-defined]
 
 
-@step("LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_DEREF LOAD_CLOSURE")
+@step("LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_DEREF")
 def _load(frame: Frame, instruction: Instruction) -> None:
     frame.stack.append(frame.load(instruction.argument))
 
@@ -113,7 +114,7 @@ def _global(frame: Frame, instruction: Instruction) -> None:
     frame.stack += [UNBOUND] * (instruction.effect - 1) + [frame.explorer.shared(item)]
 
 
-@step("LOAD_ATTR LOAD_METHOD")
+@step("LOAD_ATTR")
 def _attribute(frame: Frame, instruction: Instruction) -> None:
     is_called = instruction.effect == 1
     frame.stack.append(objects.attribute(frame.explorer, frame.stack.pop(), instruction.argument, is_called))
@@ -148,11 +149,10 @@ def _give_away(frame: Frame, instruction: Instruction) -> None:
         frame.stack[-instruction.number] = UNKNOWN
 
 
-@step("BINARY_OP BINARY_SUBSCR COMPARE_OP IS_OP CONTAINS_OP")
+@step("BINARY_OP COMPARE_OP IS_OP CONTAINS_OP")
 def _binary(frame: Frame, instruction: Instruction) -> None:
     symbol = {
         "BINARY_OP": instruction.text,
-        "BINARY_SUBSCR": "[]",
         "COMPARE_OP": instruction.argument,
         "IS_OP": "is not" if instruction.number else "is",
         "CONTAINS_OP": "not in" if instruction.number else "in",
@@ -160,15 +160,14 @@ def _binary(frame: Frame, instruction: Instruction) -> None:
     frame.stack.append(objects.operate(frame.explorer, symbol, frame.pop(2)))
 
 
-@step("UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT UNARY_NOT")
+@step("UNARY_NEGATIVE UNARY_INVERT UNARY_NOT")
 def _unary(frame: Frame, instruction: Instruction) -> None:
     frame.stack.append(objects.operate(frame.explorer, instruction.name, frame.pop(1)))
 
 
-@step("FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE BUILD_STRING BUILD_SLICE")
+@step("FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE BUILD_STRING BUILD_SLICE")
 def _build(frame: Frame, instruction: Instruction) -> None:
-    converts = instruction.name == "FORMAT_VALUE" and instruction.number & 3
-    symbol = "CONVERT" if converts else instruction.name.removeprefix("BUILD_").partition("_")[0]
+    symbol = instruction.name.removeprefix("BUILD_").partition("_")[0]
     frame.stack.append(objects.operate(frame.explorer, symbol, frame.pop(1 - instruction.effect)))
 
 
@@ -188,14 +187,10 @@ def _list(frame: Frame, instruction: Instruction) -> None:
     frame.stack.append(frame.explorer.allocate(Items(frame.pop(instruction.number))))
 
 
-@step("BUILD_MAP BUILD_CONST_KEY_MAP")
+@step("BUILD_MAP")
 def _dict(frame: Frame, instruction: Instruction) -> None:
     parts = frame.pop(1 - instruction.effect)
-    if instruction.name == "BUILD_MAP":
-        keys, values = parts[::2], parts[1::2]
-    else:
-        keys, values = objects.items_of(frame.explorer, parts[-1]).values, parts[:-1]
-    frame.stack.append(frame.explorer.allocate(objects.mapping(frame.explorer, keys, values)))
+    frame.stack.append(frame.explorer.allocate(objects.mapping(frame.explorer, parts[::2], parts[1::2])))
 
 
 @step("LIST_APPEND LIST_EXTEND MAP_ADD DICT_MERGE DICT_UPDATE")
@@ -217,10 +212,10 @@ def _grow(frame: Frame, instruction: Instruction) -> None:
         explorer.lose(more)
 
 
-@step("LIST_TO_TUPLE CALL_INTRINSIC_1")
+@step("CALL_INTRINSIC_1")
 def _freeze(frame: Frame, instruction: Instruction) -> None:
     value = frame.stack.pop()
-    if "LIST_TO_TUPLE" in instruction.name + instruction.text:
+    if instruction.text == "INTRINSIC_LIST_TO_TUPLE":
         frame.stack.append(replace(objects.items_of(frame.explorer, value), origins=frozenset()))
     else:
         frame.stack.append(frame.explorer.primitive(Known(instruction.text), (value,)))
@@ -241,30 +236,28 @@ def _iterate(frame: Frame, instruction: Instruction) -> bool:
     value = frame.stack.pop()
     choices = objects.choices(value) if frame.instructions[frame.index + 1].name == "FOR_ITER" else (value,)
     if len(choices) == 1:
-        frame.stack.append(Cursor(objects.items_of(frame.explorer, value)))
+        frame.stack += [Cursor(objects.items_of(frame.explorer, value)), *_ABOVE_ITERATOR]
         return False
     frame.explorer.irregular()
     for position, choice in enumerate(choices):
-        frame.go(
-            frame.index + 1,
-            [*frame.stack, Cursor(objects.items_of(frame.explorer, choice), 0, frame.index + 1, position)],
-        )
+        cursor = Cursor(objects.items_of(frame.explorer, choice), 0, frame.index + 1, position)
+        frame.go(frame.index + 1, [*frame.stack, cursor, *_ABOVE_ITERATOR])
     return True
 
 
 @step("FOR_ITER")
 def _next(frame: Frame, instruction: Instruction) -> bool:
-    cursor = frame.stack.pop()
+    cursor, *above = frame.pop(1 + len(_ABOVE_ITERATOR))
     if not isinstance(cursor, Cursor):
         cursor = Cursor(objects.items_of(frame.explorer, cursor))
     items, position = cursor.items, cursor.position
     if position < len(items.values):
-        frame.stack += [Cursor(items, position + 1, frame.index, cursor.choice), items.values[position]]
+        frame.stack += [Cursor(items, position + 1, frame.index, cursor.choice), *above, items.values[position]]
         return False
-    frame.go(instruction.target, frame.stack + [UNKNOWN] * (instruction.effect + 1))
+    frame.go(instruction.target, [*frame.stack, UNKNOWN, *above, UNKNOWN])
     if items.rest is None:
         return True
-    frame.stack += [Cursor(items, len(items.values) + 1, frame.index, cursor.choice), items.rest]
+    frame.stack += [Cursor(items, len(items.values) + 1, frame.index, cursor.choice), *above, items.rest]
     return False
 
 
@@ -274,23 +267,21 @@ def _jump(frame: Frame, instruction: Instruction) -> bool:
     return True
 
 
-@step(
-    "POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP"
-)
+@step("POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE")
 def _branch(frame: Frame, instruction: Instruction) -> bool:
-    value = tested = frame.stack.pop()
+    tested = frame.stack.pop()
     if instruction.name.endswith("NONE"):
-        tested = objects.operate(frame.explorer, "is", (value, NONE))
+        tested = objects.operate(frame.explorer, "is", (tested, NONE))
     truth = objects.truth(frame.explorer, tested)
     jumps_if = "FALSE" not in instruction.name and "NOT" not in instruction.name
     if truth in (jumps_if, None):
-        frame.go(instruction.target, frame.stack + [value] * (instruction.effect + 1))
+        frame.go(instruction.target)
     return truth == jumps_if
 
 
-@step("RETURN_VALUE RETURN_CONST")
+@step("RETURN_VALUE")
 def _return(frame: Frame, instruction: Instruction) -> bool:
-    frame.finish(frame.stack.pop() if instruction.name == "RETURN_VALUE" else Known(instruction.argument))
+    frame.finish(frame.stack.pop())
     return True
 
 
@@ -311,36 +302,23 @@ def _yield(frame: Frame, instruction: Instruction) -> None:
 def _function(frame: Frame, instruction: Instruction) -> None:
     code = frame.stack.pop()
     assert isinstance(code, Known)
-    function = Closure(code.item, frame)
-    for flag in (8, 4, 2, 1):
-        if instruction.number & flag:
-            function = _with_part(frame, function, flag, frame.stack.pop())
-    frame.stack.append(function)
+    frame.stack.append(Closure(code.item, frame))
 
 
 @step("SET_FUNCTION_ATTRIBUTE")
 def _function_part(frame: Frame, instruction: Instruction) -> None:
     part, function = frame.pop(2)
     assert isinstance(function, Closure)
-    frame.stack.append(_with_part(frame, function, instruction.number, part))
-
-
-def _with_part(frame: Frame, function: Closure, flag: int, part: Value) -> Closure:
-    if flag == 1:
-        return replace(function, defaults=objects.items_of(frame.explorer, part).values)
-    return replace(function, keyword_defaults=objects.keywords_of(frame.explorer, part)) if flag == 2 else function
-
-
-@step("KW_NAMES")
-def _keywords(frame: Frame, instruction: Instruction) -> None:
-    frame.keywords = frame.code.co_consts[instruction.number]
+    if instruction.text == "defaults":
+        function = replace(function, defaults=objects.items_of(frame.explorer, part).values)
+    elif instruction.text == "kwdefaults":
+        function = replace(function, keyword_defaults=objects.keywords_of(frame.explorer, part))
+    frame.stack.append(function)
 
 
 @step("CALL CALL_KW")
 def _call(frame: Frame, instruction: Instruction) -> bool:
-    names, frame.keywords = frame.keywords, ()
-    if instruction.name == "CALL_KW":
-        names = frame.stack.pop().item  # type: ignore[union-attr]
+    names = frame.stack.pop().item if instruction.name == "CALL_KW" else ()  # type: ignore[union-attr]
     arguments = frame.pop(instruction.number)
     split = len(arguments) - len(names)
     return _invoke(frame, Items(arguments[:split]), Items(arguments[split:], keys=names))
@@ -348,13 +326,13 @@ def _call(frame: Frame, instruction: Instruction) -> bool:
 
 @step("CALL_FUNCTION_EX")
 def _call_with_stars(frame: Frame, instruction: Instruction) -> bool:
-    positional, *named = frame.pop(-1 - instruction.effect)
-    keywords = objects.keywords_of(frame.explorer, named[0]) if named and named[0] is not UNBOUND else NO_KEYWORDS
+    positional, named = frame.pop(2)
+    keywords = NO_KEYWORDS if named is UNBOUND else objects.keywords_of(frame.explorer, named)
     return _invoke(frame, objects.items_of(frame.explorer, positional), keywords)
 
 
 def _invoke(frame: Frame, arguments: Items, keywords: Items) -> bool:
-    # Below the arguments lie the callee and either one more argument or a filler, whose side depends on the version.
+    # Below the arguments lie the callee and either one more argument or a filler.
     callee, *first = [value for value in frame.pop(2) if value is not UNBOUND] or [UNKNOWN]
     result = frame.explorer.call(callee, Items((*first, *arguments.values), arguments.rest), keywords)
     frame.stack.append(result)

@@ -1,7 +1,5 @@
 """Built-ins, and methods of tensors, containers and `nn.Module`, whose effect is known without reading them."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools
@@ -89,7 +87,7 @@ _SPLITS = frozenset(("split", "chunk"))
 CALLERS = (map, filter, functools.reduce, itertools.starmap, itertools.accumulate)
 """Built-ins that call what they are given."""
 
-Model = Callable[..., Value | None]
+type Model = Callable[..., Value | None]
 _MODELS: dict[int, Model] = {}
 
 

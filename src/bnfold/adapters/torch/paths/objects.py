@@ -1,7 +1,5 @@
 """Python's data model on abstract values: attributes, operators, iteration and truth."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator

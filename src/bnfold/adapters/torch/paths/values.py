@@ -1,7 +1,5 @@
 """What is known of a Python value on all the paths that lead to one instruction."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -68,7 +66,7 @@ class Method:
 
 @dataclass(frozen=True, slots=True)
 class Closure:
-    """A function that the code defined: a lambda, a comprehension or an inner `def`."""
+    """A function that the code defined: a lambda, a generator expression or an inner `def`."""
 
     code: CodeType
     frame: Frame | None
@@ -157,7 +155,9 @@ def _join_items(a: Items, b: Items) -> Items:
     origins = a.origins | b.origins
     if len(a.values) == len(b.values) and a.keys == b.keys:
         rests = [items.rest for items in (a, b) if items.rest]
-        return Items(tuple(map(join, a.values, b.values)), join_all(rests) if rests else None, a.keys, origins)
+        return Items(
+            tuple(map(join, a.values, b.values, strict=True)), join_all(rests) if rests else None, a.keys, origins
+        )
     return Items((), join(any_item(a), any_item(b)), None if a.keys is None else (), origins)
 
 

@@ -1,7 +1,5 @@
 """Finding the blocks whose every call is one fixed series of ops, and fusing each conv there with what follows it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,7 +20,7 @@ _SMOOTH = {
     "sigmoid": "sigmoid",
     "tanh": "tanh",
 }
-REPLAYED = {*_SMOOTH, "relu", "relu6", "hardtanh", "leaky_relu", "gelu", "add", "iadd", "mul", "imul", "mean"}
+_REPLAYED = {*_SMOOTH, "relu", "relu6", "hardtanh", "leaky_relu", "gelu", "add", "iadd", "mul", "imul", "mean"}
 
 
 @dataclass(eq=False)
@@ -43,7 +41,7 @@ def programs(reader: Reader) -> dict[str, Program]:
             series[call] = _series(reader, call, series)
     found = {}
     for path, (call, *_) in ((path, calls) for path, calls in reader.editor.calls.items() if calls):
-        if (items := series[call]) and call.argument and is_packable(call.argument):
+        if (items := series[call]) and call.argument and _is_packable(call.argument):
             items = _fused(reader, items)
             if any(item.conv for item in items):
                 found[path] = Program(reader.editor.modules[path], _steps(reader, call.argument, items))
@@ -81,12 +79,12 @@ def _can_replay(reader: Reader, op: Op) -> bool:
         layer, meaning = reader.editor.modules[op.call.path], reader.meanings[op]
         is_stock = type(layer).forward is nn.Conv2d.forward and layer._parameters.keys() == {"weight", "bias"}
         is_own = isinstance(meaning, Weighted) and meaning.weight is layer.weight and meaning.bias is layer.bias
-        return is_stock and is_own and is_packable(op.inputs[0]) and not isinstance(layer.padding, str)
+        return is_stock and is_own and _is_packable(op.inputs[0]) and not isinstance(layer.padding, str)
     others = (*op.arguments[len(op.inputs) :], *op.keywords.values())
-    return op.name in REPLAYED and not any(isinstance(other, Value | torch.Tensor) for other in others)
+    return op.name in _REPLAYED and not any(isinstance(other, Value | torch.Tensor) for other in others)
 
 
-def is_packable(value: Value) -> bool:
+def _is_packable(value: Value) -> bool:
     return value.dtype is torch.float32 and value.device.type == "cpu" and len(value.shape) == 4
 
 

@@ -1,7 +1,5 @@
 """What stands in for a block's `forward` in a packed model. The block keeps its class, layers and `state_dict`."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
@@ -10,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.modules import module as all_modules
 
-from bnfold.adapters.torch.tuned.trace import GLOBAL_HOOKS, Trace
+_GLOBAL_HOOKS = (all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks)
 
 
 class Step(NamedTuple):
@@ -28,8 +27,7 @@ class Program:
 
     block: nn.Module
     steps: Sequence[Step]
-    """Empty if the block has only a trace."""
-    trace: Trace | None = None
+    """A stored model may have none, and then runs the block's own code."""
     _lengths: Sequence[tuple[nn.Module, int]] = ()
 
     def __post_init__(self) -> None:
@@ -50,12 +48,10 @@ class Program:
             if parent._modules.get(name) is not layer:
                 return False
         has_grown = any(len(module._modules) != length for module, length in self._lengths)
-        return not (has_grown or self.block.training or any(GLOBAL_HOOKS))
+        return not (has_grown or self.block.training or any(_GLOBAL_HOOKS))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         is_plain = not keywords and len(arguments) == 1 and _is_plain(arguments[0])
-        if is_plain and self.trace and self.trace.holds_for(arguments[0]):
-            return self.trace(arguments[0])
         if not (is_plain and self.steps and self._is_current()):
             return type(self.block).forward(self.block, *arguments, **keywords)
         results: list[Any] = [arguments[0]]
@@ -64,10 +60,6 @@ class Program:
             for index in dead:
                 results[index] = None
         return results[-1]
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A trace was verified only in this process, and cannot be copied."""
-        return vars(self) | {"trace": None}
 
 
 def without_programs(model: nn.Module) -> nn.Module:

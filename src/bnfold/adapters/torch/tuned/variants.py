@@ -1,22 +1,15 @@
 """The candidates that `tune` tries. Each changes a private copy of the folded model."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 
 import torch
 from torch import nn
 
 from bnfold.adapters.torch.editable import ACTIVATIONS
-from bnfold.adapters.torch.isolation import isolated
 from bnfold.adapters.torch.read import Reader
 from bnfold.adapters.torch.recording import Value
-from bnfold.adapters.torch.tuned.compiling import traces
 from bnfold.adapters.torch.tuned.fusing import programs
-from bnfold.adapters.torch.tuned.program import Program, without_programs
-from bnfold.adapters.torch.tuned.traceable import traceable
+from bnfold.adapters.torch.tuned.program import without_programs
 from bnfold.errors import CannotRun
 
 
@@ -33,34 +26,7 @@ def channels_last(reader: Reader) -> None:
 
 def packed(reader: Reader) -> None:
     """With oneDNN's convs, whose weights are laid out once and which apply the next add and activation themselves."""
-    _stand_in(reader, programs(reader))
-
-
-def traced(reader: Reader, run: Callable[[], object]) -> None:
-    """Packed, and traced for the shapes of the call that `run` makes, so that more is fused and Python runs less."""
-    blocks = {path: reader.editor.modules[path] for path in traceable(reader)}
-    if not blocks:
-        raise CannotRun("no block with a float32 2D conv on the CPU is one fixed series of ops")
-    arguments: dict[nn.Module, torch.Tensor] = {}
-    with ExitStack() as stack:
-        for block in blocks.values():
-            stack.enter_context(block.register_forward_pre_hook(partial(_note_argument, arguments)))
-        run()
-    found = {path: Program(block, ()) for path, block in blocks.items()} | programs(reader)
-    _stand_in(reader, found)
-    with isolated(nn.Identity()):
-        passed = traces(arguments)
-    if not passed:
-        raise CannotRun("oneDNN Graph compiles none of the model's blocks correctly")
-    for program in found.values():
-        program.trace = passed.get(program.block)
-
-
-def _note_argument(arguments: dict[nn.Module, torch.Tensor], block: nn.Module, given: tuple[torch.Tensor]) -> None:
-    arguments[block] = given[0].clone()
-
-
-def _stand_in(reader: Reader, found: dict[str, Program]) -> None:
+    found = programs(reader)
     if not found or not torch.backends.mkldnn.is_available():
         raise CannotRun("the model has no float32 2D conv on the CPU that oneDNN can take over")
     for path, program in found.items():
