@@ -2,7 +2,7 @@ PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-3.15 test-torch lint bench
 
 # Fold, verify and time a small trained model. Installs ONNX Runtime and no other framework.
 demo: $(VENV)/installed-onnx
@@ -11,6 +11,13 @@ demo: $(VENV)/installed-onnx
 
 test: lint
 	$(BIN)/pytest -n 2
+
+# The PyTorch adapter reads bytecode, which changes with each Python. The other frameworks have no build for 3.15.
+test-3.15:
+	$(MAKE) test-torch PYTHON=python3.15 VENV=$(VENV)-3.15
+
+test-torch: $(VENV)/installed-dev-torch
+	$(BIN)/pytest -n 2 tests/adapters/torch tests/layers/test_torch.py tests/recalibration/test_torch.py tests/plan
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

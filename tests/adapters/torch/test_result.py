@@ -8,7 +8,6 @@ import weakref
 from dataclasses import dataclass
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import transformers
@@ -54,7 +53,7 @@ def pickled(model):
 
 
 def in_onnx_runtime(model):
-    file = io.BytesIO()
+    onnxruntime, file = pytest.importorskip("onnxruntime"), io.BytesIO()
     torch.onnx.export(model, (image(),), file, dynamo=False, input_names=["x"])
     session = onnxruntime.InferenceSession(file.getvalue())
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
